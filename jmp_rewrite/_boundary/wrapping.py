@@ -1,0 +1,62 @@
+"""Wrappers that look like the function they wrap, and stay pytrees if it is one."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+
+
+def check_callable(fun: Any) -> None:
+    if not callable(fun):
+        raise TypeError(
+            f"Expected a function to wrap, got {type(fun).__name__}: {fun!r:.80}. Pass the "
+            "function itself, not its result, and give options by keyword (dtype=...)."
+        )
+
+
+def wrap(fun: Callable[..., Any], call: Callable[..., Any], *dynamic: Any) -> Any:
+    """A function like `fun` that runs `call(fun, *dynamic, args, kwargs)`.
+
+    `call` must be hashable, and equal where it does the same: it is part of a pytree's structure.
+    """
+    check_callable(fun)
+    if not jax.tree_util.all_leaves([fun]):
+        return _WrappedPytree(fun, call, dynamic)
+
+    # Not copying `__dict__`: a jitted function's `lower` would bypass the wrapper.
+    @functools.wraps(fun, updated=())
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return call(fun, *dynamic, args, kwargs)
+
+    # It names the wrapper too, because other decorators copy attributes onto theirs.
+    wrapper._jmp_rewrite = (id(wrapper), call)  # type: ignore[attr-defined]
+    return wrapper
+
+
+def unwrap(fun: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any] | None]:
+    """The `fun` and `call` that `wrap` was given, or `fun` and `None` for any other function."""
+    if isinstance(fun, _WrappedPytree):
+        return fun.__wrapped__, fun.call
+    owner, call = getattr(fun, "__dict__", {}).get("_jmp_rewrite", (None, None))
+    return (fun.__wrapped__, call) if owner == id(fun) else (fun, None)  # type: ignore[attr-defined]
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class _WrappedPytree:
+    def __init__(self, fun: Any, call: Callable[..., Any], dynamic: tuple[Any, ...]) -> None:
+        self.__wrapped__, self.call, self.dynamic = fun, call, dynamic
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call(self.__wrapped__, *self.dynamic, args, kwargs)
+
+    def __repr__(self) -> str:
+        return f"{self.call!r}({self.__wrapped__!r})"
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Hashable]:
+        key = jax.tree_util.GetAttrKey
+        return [(key("__wrapped__"), self.__wrapped__), (key("dynamic"), self.dynamic)], self.call
+
+    @classmethod
+    def tree_unflatten(cls, call: Callable[..., Any], children: Any) -> "_WrappedPytree":
+        return cls(children[0], call, children[1])

@@ -1,0 +1,89 @@
+"""Everything that comes from `jax._src` or differs between JAX versions.
+
+When a JAX release breaks the package, this is the file to fix.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+from jax._src import core, util
+from jax._src.interpreters import ad, mlir
+from jax._src.interpreters import partial_eval as pe
+from jax.extend import linear_util
+from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr, JaxprEqn, Literal, Var
+
+Atom: TypeAlias = Var | Literal
+Aval: TypeAlias = Any
+Body: TypeAlias = Any  # A jaxpr as an equation holds it: closed or not, by primitive and version.
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def cache_on_jaxpr(fun: _F) -> _F:
+    """Memoizes `fun` for as long as its first argument lives, which no result may refer to."""
+    return util.weakref_lru_cache(fun)  # type: ignore[return-value]
+
+
+def trace_flat(
+    fun: Callable[..., Sequence[Any]], avals: Sequence[Aval], debug_info: DebugInfo
+) -> tuple[Jaxpr, list[Any]]:
+    """Traces a function of flat arrays. The jaxpr takes the returned constants, then `avals`."""
+    wrapped = linear_util.wrap_init(fun, debug_info=debug_info)
+    jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(wrapped, avals)
+    return pe.convert_constvars_jaxpr(jaxpr), list(consts)
+
+
+def trace_body(fun: Callable[..., Sequence[Any]], avals: Sequence[Aval], like: Body) -> Body:
+    """Traces `fun` to a jaxpr that can take the place of `like` in an equation."""
+    wrapped = linear_util.wrap_init(fun, debug_info=open_body(like)[0].debug_info)
+    jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(wrapped, avals)
+    return ClosedJaxpr(jaxpr, consts) if isinstance(like, ClosedJaxpr) else jaxpr
+
+
+def open_body(body: Body) -> tuple[Jaxpr, Sequence[Any]]:
+    """The jaxpr and the values of its `constvars`."""
+    return (body.jaxpr, body.consts) if isinstance(body, ClosedJaxpr) else (body, ())
+
+
+def eval_jaxpr(body: Body, *inputs: Any) -> list[Any]:
+    return core.eval_jaxpr(*open_body(body), *inputs)
+
+
+def bind(eqn: JaxprEqn, operands: Sequence[Any], **params: Any) -> list[Any]:
+    """Applies the equation's primitive to `operands`, with some parameters replaced."""
+    primitive = eqn.primitive
+    out = primitive.bind(*operands, **primitive.get_bind_params({**eqn.params, **params}))
+    return list(out) if primitive.multiple_results else [out]
+
+
+def is_ref(aval: Aval) -> bool:
+    return isinstance(aval, jax.ref.AbstractRef)
+
+
+def array_dtype(aval: Aval) -> Any:
+    """The dtype of an array, and `None` for refs, tokens and user-defined types."""
+    return aval.dtype if isinstance(aval, core.ShapedArray) else None
+
+
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "ft_in" in eqn.params:  # From JAX 0.11.
+        consts, carry, _ = eqn.params["ft_in"].unpack()
+        return len(consts), len(carry)
+    return eqn.params["num_consts"], eqn.params["num_carry"]
+
+
+def custom_jvp_rule(eqn: JaxprEqn, zeros: Sequence[bool]) -> tuple[Jaxpr, list[Any], list[bool]]:
+    """The user's rule, its constants, and which of its output tangents are symbolic zeros.
+
+    The jaxpr takes the constants, the primals and the other tangents, and returns likewise.
+    """
+    jaxpr, consts, out_zeros = eqn.params["jvp_jaxpr_fun"].call_wrapped(*zeros)
+    return pe.convert_constvars_jaxpr(jaxpr), list(consts), list(out_zeros)
+
+
+def primitive_names() -> set[str]:
+    """The name of every primitive that JAX can lower or differentiate, users' own included."""
+    tables = [mlir._lowerings, *mlir._platform_specific_lowerings.values(), ad.primitive_jvps]
+    return {primitive.name for table in tables for primitive in table}
