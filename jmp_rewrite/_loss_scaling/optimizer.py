@@ -1,0 +1,113 @@
+"""The Optax wrapper that skips overflowed steps and adjusts the scale."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jmp_rewrite._loss_scaling import schedule, skip
+from jmp_rewrite._loss_scaling.schedule import DynamicLossScale
+from jmp_rewrite._loss_scaling.state import LossScaleState, find_states
+
+_ALREADY_WRAPPED = (
+    "This optimizer already has loss scaling. Apply with_loss_scaling (or enable) to it once, as "
+    "the outermost wrapper."
+)
+
+
+class _LossScaledOptimizer(optax.GradientTransformationExtraArgs):
+    """A type of its own, so that a second wrap is refused before `init`."""
+
+
+def with_loss_scaling(
+    optimizer: optax.GradientTransformation | optax.MultiSteps,
+    loss_scale: str | float | DynamicLossScale = "dynamic",
+    *,
+    axis_name: Hashable | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Wraps `optimizer` to skip steps that overflow, and to keep the scale that `scaled` uses.
+
+    The result takes true gradients. If any is not finite, it returns zero updates and leaves the
+    state of `optimizer` bit-identical. It then adjusts the scale.
+
+    Example:
+      >>> optimizer = with_loss_scaling(optax.sgd(0.1))
+      >>> opt_state = optimizer.init(jnp.ones(2))
+      >>> updates, opt_state = optimizer.update(jnp.array([1.0, jnp.inf]), opt_state)
+      >>> print(updates, opt_state.loss_scale)
+      [0. 0.] 16384.0
+
+    Args:
+      optimizer: The whole optimizer, clipping and `optax.MultiSteps` included: this wrapper must
+        be the outermost. Extra arguments of `update` are passed on to it.
+      loss_scale: `"dynamic"`, a `DynamicLossScale`, or a number for a fixed scale.
+      axis_name: The `shard_map`, `pmap` or `vmap` axis, or tuple of axes, along which `update`
+        gets different gradients. All devices along it then skip together. Not needed under a
+        sharded `jax.jit`, or once the gradients have been averaged.
+    """
+    inner = _with_extra_args(optimizer)
+    settings = schedule.as_settings(loss_scale)
+
+    def init(params: optax.Params) -> LossScaleState:
+        inner_state = inner.init(jax.tree.map(_as_differentiable, params))
+        if find_states(inner_state):
+            raise ValueError(_ALREADY_WRAPPED)
+        return schedule.initial_state(settings, inner_state)
+
+    def update(
+        updates: optax.Updates,
+        state: LossScaleState,
+        params: optax.Params | None = None,
+        **extra_args: Any,
+    ) -> tuple[optax.Updates, LossScaleState]:
+        if not isinstance(state, LossScaleState):
+            raise ValueError(
+                f"Found no loss scale in this {type(state).__name__}. Pass the state from `init` "
+                "of the optimizer that with_loss_scaling returned, not of the one that it wraps."
+            )
+        grads = jax.tree.map(lambda g: _float_zeros(g) if _is_float0(g) else g, updates)
+        finite = skip.all_finite(grads, axis_name)
+        steps, inner_state = inner.update(grads, state.inner_state, params, **extra_args)
+        steps = skip.select(finite, steps, jax.tree.map(jnp.zeros_like, steps))
+        if any(map(_is_float0, jax.tree.leaves(updates))):
+            # Weak integer zeros, which `optax.apply_updates` adds to any integer without rounding.
+            steps = jax.tree.map(
+                lambda g, step: jnp.full(g.shape, 0) if _is_float0(g) else step, updates, steps
+            )
+        inner_state = skip.select(finite, inner_state, state.inner_state)
+        return steps, schedule.advance(settings, state, finite)._replace(inner_state=inner_state)
+
+    return _LossScaledOptimizer(init, update)
+
+
+def _with_extra_args(optimizer: Any) -> optax.GradientTransformationExtraArgs:
+    if isinstance(optimizer, _LossScaledOptimizer):
+        raise ValueError(_ALREADY_WRAPPED)
+    if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
+        raise TypeError(
+            f"with_loss_scaling needs an Optax optimizer, such as optax.adam(1e-3); got "
+            f"{optimizer!r}."
+        )
+    # MultiSteps takes extra arguments but its type does not say so, and Optax would drop them.
+    if isinstance(getattr(optimizer.update, "__self__", None), optax.MultiSteps):
+        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+    return optax.with_extra_args_support(optimizer)
+
+
+def _is_float0(x: Any) -> bool:
+    return getattr(x, "dtype", None) == jax.dtypes.float0
+
+
+def _float_zeros(x: Any) -> jax.Array:
+    """Stands in for the float0 gradient of an integer, on which Optax cannot do arithmetic."""
+    return jnp.zeros(x.shape, jnp.float32)
+
+
+def _as_differentiable(param: Any) -> Any:
+    """Gives an integer the float32 moments that its first update would, so types stay fixed."""
+    is_integer = hasattr(param, "dtype") and any(
+        jnp.issubdtype(param.dtype, kind) for kind in (jnp.integer, jnp.bool_)
+    )
+    return jnp.asarray(param, jnp.float32) if is_integer else param
