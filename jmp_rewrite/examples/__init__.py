@@ -1,0 +1,1 @@
+"""Runnable examples. They need the `examples` extra."""
