@@ -1,5 +1,7 @@
 """Automatic mixed precision for JAX."""
 
+from jmp_rewrite._autocast import autocast
+from jmp_rewrite._devices import preferred_dtype
 from jmp_rewrite._loss_scaling import (
     DynamicLossScale,
     keep_if_finite,
@@ -7,11 +9,20 @@ from jmp_rewrite._loss_scaling import (
     scaled,
     with_loss_scaling,
 )
+from jmp_rewrite._policy import Policy
+from jmp_rewrite._switches import disable, enable, full_precision, policy_scope
 
 __all__ = [
     "DynamicLossScale",
+    "Policy",
+    "autocast",
+    "disable",
+    "enable",
+    "full_precision",
     "keep_if_finite",
     "loss_scale_state",
+    "policy_scope",
+    "preferred_dtype",
     "scaled",
     "with_loss_scaling",
 ]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import jax
-from jax._src import core, util
+from jax._src import ad_util, core, source_info_util, util
 from jax._src.interpreters import ad, mlir
 from jax._src.interpreters import partial_eval as pe
 from jax.extend import linear_util
@@ -64,6 +64,16 @@ def is_ref(aval: Aval) -> bool:
 def array_dtype(aval: Aval) -> Any:
     """The dtype of an array, and `None` for refs, tokens and user-defined types."""
     return aval.dtype if isinstance(aval, core.ShapedArray) else None
+
+
+def zeros(aval: Aval) -> Any:
+    return ad_util.zeros_like_aval(aval)
+
+
+def scope_names(eqn: JaxprEqn) -> list[str]:
+    """The equation's `jax.named_scope`s, without the `jvp(...)` that transformations add."""
+    stack = eqn.source_info.name_stack.stack
+    return [entry.name for entry in stack if isinstance(entry, source_info_util.Scope)]
 
 
 def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:

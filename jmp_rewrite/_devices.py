@@ -1,0 +1,60 @@
+"""Which half dtype each accelerator runs fast. To add an architecture, add a row.
+
+docs/devices.md gives the sources.
+"""
+
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# A row holds from its version up to the next row, so newer hardware gets the last answer.
+_NVIDIA = [
+    ((7, 0), "float16"),  # Volta, Turing
+    ((8, 0), "bfloat16"),  # Ampere and later
+]
+_AMD = [
+    ((9, 0, 0x6), "float16"),  # Vega 20, CDNA 1
+    ((9, 0, 0x9), None),  # Vega APU
+    ((9, 0, 0xA), "bfloat16"),  # CDNA 2
+    ((9, 0, 0xC), None),  # Vega APU
+    ((9, 4, 0x0), "bfloat16"),  # CDNA 3 and later
+    ((10, 1, 0x0), None),  # RDNA 1 without dot-product instructions
+    ((10, 1, 0x1), "float16"),  # RDNA 1 with them
+    ((10, 1, 0x3), None),  # RDNA 1 APU
+    ((10, 3, 0x0), "float16"),  # RDNA 2
+    ((11, 0, 0x0), "bfloat16"),  # RDNA 3 and later
+]
+
+
+def preferred_dtype(device: Any = None) -> np.dtype | None:
+    """The half dtype that `device` runs fast, or `None` if it has none, like a CPU.
+
+    Args:
+        device: A `jax.Device`. Defaults to the one that JAX would compute on.
+    """
+    if device is None:
+        device = jax.config.jax_default_device  # type: ignore[attr-defined]
+        if device is None or isinstance(device, str):
+            device = jax.local_devices(backend=device)[0]
+    if not hasattr(device, "platform"):
+        raise TypeError(f"Expected a device such as jax.devices()[0], got {device!r}.")
+    name = "bfloat16" if device.platform == "tpu" else _gpu_dtype(device)
+    return None if name is None else jnp.dtype(name)
+
+
+def _gpu_dtype(device: Any) -> str | None:
+    if device.platform not in ("gpu", "cuda", "rocm"):
+        return None
+    capability = str(getattr(device, "compute_capability", ""))
+    if amd := re.match(r"gfx(\d+)([\da-f])([\da-f])\b", capability):
+        return _look_up(_AMD, (int(amd[1]), int(amd[2], 16), int(amd[3], 16)))
+    if nvidia := re.match(r"(\d+)\.(\d+)", capability):
+        return _look_up(_NVIDIA, (int(nvidia[1]), int(nvidia[2])))
+    return None
+
+
+def _look_up(table: list[Any], version: tuple[int, ...]) -> str | None:
+    return next((dtype for start, dtype in reversed(table) if start <= version), None)

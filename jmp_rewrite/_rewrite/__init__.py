@@ -1,0 +1,1 @@
+"""The rewriter: trace, plan, emit. docs/architecture.md is the map."""

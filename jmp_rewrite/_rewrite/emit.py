@@ -1,0 +1,170 @@
+"""Executes a plan: binds each equation again, at the planned dtypes."""
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend import source_info_util
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+
+from jmp_rewrite import _compat
+from jmp_rewrite._compat import Atom, Aval, Body
+from jmp_rewrite._rewrite import calls, custom_rules, marks
+from jmp_rewrite._rewrite.casts import cast, float32_product, saturating_cast
+from jmp_rewrite._rewrite.facts import FLOAT32, is_float32
+from jmp_rewrite._rewrite.op_classes import PRODUCTS
+from jmp_rewrite._rewrite.plan import Plan, Step
+
+
+def emit_function(jaxpr: Jaxpr, plan: Plan, inputs: Sequence[Any]) -> list[Any]:
+    """Runs a planned function, and returns outputs of exactly the traced types."""
+    outputs = Rewritten(jaxpr, plan, (False,) * len(jaxpr.outvars))(*inputs)
+    return [
+        cast(x, v.aval.dtype, v.aval.weak_type)
+        if isinstance(v, Literal) or jax.typeof(x).weak_type != v.aval.weak_type
+        else x
+        for x, v in zip(outputs, jaxpr.outvars, strict=True)
+    ]
+
+
+class Rewritten(NamedTuple):
+    """A body and its plan, as a function whose outputs are half where `out_half` says."""
+
+    body: Body
+    plan: Plan
+    out_half: tuple[bool, ...]
+
+    def __call__(self, *operands: Any) -> list[Any]:
+        jaxpr, consts = _compat.open_body(self.body)
+        values = _Values(self.plan)
+        values.stored.update(
+            zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *operands], strict=True)
+        )
+        for step, dead in zip(self.plan.steps, _last_reads(jaxpr), strict=True):
+            with located_at(step.eqn):
+                values.run(step)
+            values.forget(dead)
+        return list(map(values.read, jaxpr.outvars, self.out_half))
+
+    def traced(self) -> Body:
+        return _trace(self.body, self.plan, self.out_half)
+
+
+@_compat.cache_on_jaxpr
+def _trace(body: Body, plan: Plan, out_half: tuple[bool, ...]) -> Body:
+    inputs = zip(_compat.open_body(body)[0].invars, plan.in_half, strict=True)
+    avals = [_in_half(v.aval, plan.half) if half else v.aval for v, half in inputs]
+    return _compat.trace_body(Rewritten(body, plan, out_half), avals, like=body)
+
+
+def _in_half(aval: Aval, half: np.dtype) -> Aval:
+    return aval.update(dtype=half, weak_type=False)
+
+
+@contextlib.contextmanager
+def located_at(eqn: JaxprEqn) -> Iterator[None]:
+    """Gives new equations the scopes, source line and context of `eqn`."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+        eqn.ctx.manager,
+        marks.stripping(eqn),
+    ):
+        yield
+
+
+def _last_reads(jaxpr: Jaxpr) -> list[list[Var]]:
+    """For each equation, the variables that nothing reads later. Eager calls free them."""
+    last = {v: i for i, eqn in enumerate(jaxpr.eqns) for v in eqn.invars if isinstance(v, Var)}
+    for v in jaxpr.outvars:
+        if isinstance(v, Var):
+            last.pop(v, None)
+    dead: list[list[Var]] = [[] for _ in jaxpr.eqns]
+    for v, i in last.items():
+        dead[i].append(v)
+    return dead
+
+
+class _Values:
+    """The rewritten program's values.
+
+    Casts are placed so that the gradients from a value's readers add up in float32: a cast to
+    float32 is shared by all readers, and a cast to half is made again for each.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self.half = plan.half
+        self.stored: dict[Var, Any] = {}
+        self.widened: dict[Var, Any] = {}
+        self.half_readers = Counter(
+            v
+            for step in plan.steps
+            for v, half in zip(step.eqn.invars, step.reads_half, strict=True)
+            if half and isinstance(v, Var)
+        )
+
+    def read(self, atom: Atom, half: bool) -> Any:
+        if isinstance(atom, Literal):
+            return cast(atom.val, self.half) if half else atom.val
+        value = self.stored[atom]
+        if not is_float32(atom) or value.dtype != self.half:
+            return cast(value, self.half) if half and value.dtype != self.half else value
+        if half and self.half_readers[atom] <= 2:
+            return value
+        if atom not in self.widened:
+            self.widened[atom] = cast(value, FLOAT32)
+        return cast(self.widened[atom], self.half) if half else self.widened[atom]
+
+    def forget(self, variables: Sequence[Var]) -> None:
+        for v in variables:
+            del self.stored[v]
+            self.widened.pop(v, None)
+
+    def run(self, step: Step) -> None:
+        results = _bind(step, list(map(self.read, step.eqn.invars, step.reads_half)), self.half)
+        store = saturating_cast if step.saturates else cast
+        for v, x, half in zip(step.eqn.outvars, results, step.stores_half, strict=True):
+            self.stored[v] = store(x, self.half) if half and x.dtype != self.half else x
+
+
+def _bind(step: Step, operands: Sequence[Any], half: np.dtype) -> list[Any]:
+    eqn = step.eqn
+    if call := calls.describe(eqn):
+        bodies = [
+            Rewritten(branch.body, plan, step.makes_half if branch.returns else (False,))
+            for branch, plan in zip(call.branches, step.bodies, strict=True)
+        ]
+        if call.bind is None:
+            return custom_rules.bind(step, bodies[0], operands, Rewritten)
+        return call.bind(bodies, operands)
+    if not step.runs_in_half:
+        return _compat.bind(eqn, operands)
+    if eqn.primitive.name not in PRODUCTS:
+        return _compat.bind(eqn, operands, **_half_params(eqn, half))
+    product = functools.partial(_product, eqn)
+    if step.makes_half[0] or not is_float32(eqn.outvars[0]):
+        return [product(half if step.makes_half[0] else eqn.outvars[0].aval.dtype, *operands)]
+    return [float32_product(product, *operands)]
+
+
+def _product(eqn: JaxprEqn, result_dtype: np.dtype, *operands: Any) -> Any:
+    return _compat.bind(eqn, operands, precision=None, preferred_element_type=result_dtype)[0]
+
+
+def _half_params(eqn: JaxprEqn, half: np.dtype) -> dict[str, Any]:
+    """The parameters that name float32, for an op that is to run in half."""
+    if eqn.primitive.name == "convert_element_type" and is_float32(eqn.outvars[0]):
+        return {"new_dtype": half, "weak_type": False}
+    if (combiner := eqn.params.get("update_jaxpr")) is None:
+        return {}
+
+    def combine(*scalars: Any) -> list[Any]:
+        results = _compat.eval_jaxpr(combiner, *(cast(x, FLOAT32) for x in scalars))
+        return [cast(x, half) for x in results]
+
+    avals = [_in_half(v.aval, half) for v in combiner.invars]
+    return {"update_jaxpr": _compat.trace_body(combine, avals, like=combiner)}

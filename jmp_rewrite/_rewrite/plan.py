@@ -1,0 +1,209 @@
+"""The plan: each equation's dtypes and the reason, as data.
+
+Emit executes it, and the inspection tools read it, so a report cannot disagree with the program.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+from jmp_rewrite import _compat
+from jmp_rewrite._compat import Atom
+from jmp_rewrite._rewrite import calls, paths, uses
+from jmp_rewrite._rewrite.facts import (
+    UNKNOWN,
+    Analysis,
+    Fact,
+    Op,
+    Origin,
+    Rules,
+    analyze,
+    is_float32,
+)
+from jmp_rewrite._rewrite.op_classes import PRODUCTS, OpClass
+from jmp_rewrite._rewrite.uses import Uses
+
+
+class Context(NamedTuple):
+    """What a body is planned from. Custom rules are traced late, and planned from their primal's."""
+
+    rules: Rules
+    kept: paths.Kept
+    in_facts: tuple[Fact, ...]
+    in_half: tuple[bool, ...]
+    out_uses: tuple[Uses, ...]
+    out_angles: tuple[bool, ...]
+
+
+class Step(NamedTuple):
+    eqn: JaxprEqn
+    reason: str
+    runs_in_half: bool
+    reads_half: tuple[bool, ...]  # For each operand.
+    makes_half: tuple[bool, ...]  # For each result, as the op returns it.
+    stores_half: tuple[bool, ...]  # For each result, as readers get it.
+    saturates: bool = False  # Storing clamps finite values to half's range.
+    bodies: tuple["Plan", ...] = ()
+    context: Context | None = None  # Of a custom derivative's primal.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Plan:
+    """Plans that make the same decisions for one jaxpr are one object, and are emitted once."""
+
+    half: np.dtype
+    in_half: tuple[bool, ...]
+    steps: tuple[Step, ...]
+    out_half: tuple[bool, ...]
+    out_facts: tuple[Fact, ...]
+    has_half_product: bool
+    product_reasons: tuple[str, ...]
+
+
+def plan_function(jaxpr: Jaxpr, rules: Rules, kept: paths.Kept) -> Plan:
+    """Plans a function whose inputs and outputs are the user's, at their traced dtypes."""
+    inputs, outputs = len(jaxpr.invars), len(jaxpr.outvars)
+    boundary = (UNKNOWN,) * inputs, (False,) * inputs, (uses.OUTPUT,) * outputs, (False,) * outputs
+    return plan(jaxpr, Context(rules, kept, *boundary))
+
+
+@_compat.cache_on_jaxpr
+def plan(jaxpr: Jaxpr, context: Context) -> Plan:
+    analysis = analyze(jaxpr, context.rules, context.kept, context.in_facts, context.out_angles)
+    planner = _Planner(analysis, context)
+    steps = tuple(map(planner.step, analysis.ops))
+    products = [step for step in steps if step.eqn.primitive.name in PRODUCTS]
+    bodies = dict.fromkeys(body for step in steps for body in step.bodies)
+    reasons = [step.reason for step in products] + [r for b in bodies for r in b.product_reasons]
+    if any(not step.bodies and calls.count_products(step.eqn) for step in steps) and not reasons:
+        reasons = ["they are inside ops that run as traced"]
+    result = Plan(
+        context.rules.half,
+        context.in_half,
+        steps,
+        tuple(map(planner.is_half, jaxpr.outvars)),
+        tuple(map(analysis.fact, jaxpr.outvars)),
+        any(step.runs_in_half for step in products) or any(b.has_half_product for b in bodies),
+        tuple(dict.fromkeys(reasons)),
+    )
+    decisions = (result.half, result.in_half, result.out_facts, *(step[1:] for step in steps))
+    return _plans_of(jaxpr).setdefault(decisions, result)
+
+
+@_compat.cache_on_jaxpr
+def _plans_of(jaxpr: Jaxpr) -> dict[Any, Plan]:
+    return {}
+
+
+class _Planner:
+    def __init__(self, analysis: Analysis, context: Context) -> None:
+        self.analysis = analysis
+        self.uses = uses.find_uses(analysis, context.out_uses)
+        self.half = {v for v, half in zip(analysis.invars, context.in_half, strict=True) if half}
+
+    def is_half(self, atom: Atom) -> bool:
+        return isinstance(atom, Var) and atom in self.half
+
+    def step(self, op: Op) -> Step:
+        step = self._call(op, op.call) if op.call else self._primitive(op)
+        if op.op_class is not None or op.call:
+            step = self._store(step)
+        results = zip(op.eqn.outvars, step.stores_half, strict=True)
+        self.half.update(v for v, half in results if half)
+        return step
+
+    def _primitive(self, op: Op) -> Step:
+        eqn, reason = op.eqn, op.reason
+        reads, makes = tuple(map(is_float32, eqn.invars)), tuple(map(is_float32, eqn.outvars))
+        if op.op_class is OpClass.ALLOW and eqn.primitive.name in PRODUCTS:
+            reads = (True, True) + (False,) * len(reads[2:])  # An int8 operand is cast too.
+            if self._only_joins_a_stream(eqn):
+                makes, reason = (False,), "a product that joins a float32 stream: returns float32"
+        elif op.op_class is not OpClass.ALLOW and not self._follows_half_operands(op):
+            reads, makes = (False,) * len(reads), (False,) * len(makes)
+        return Step(eqn, reason, any(reads), reads, makes, makes)
+
+    def _only_joins_a_stream(self, eqn: JaxprEqn) -> bool:
+        (result,) = eqn.outvars
+        # Transposing a float32 tangent would give products of float32 and half.
+        if self.analysis.fact(result).tangent or not is_float32(result):
+            return False
+        return self.uses[result] & uses.STREAM == uses.JOINS
+
+    def _follows_half_operands(self, op: Op) -> bool:
+        if op.op_class is not OpClass.CLEAR or not any(map(self.is_half, op.eqn.invars)):
+            return False
+        return uses.can_follow_operands(self.analysis, op.eqn) and all(
+            self.is_half(v) or self.analysis.fact(v).origin is Origin.EXACT
+            for v in op.eqn.invars
+            if is_float32(v)
+        )
+
+    def _call(self, op: Op, call: calls.Call) -> Step:
+        eqn = op.eqn
+        reads = tuple(
+            self.is_half(v) and i not in call.carried and i not in call.summed
+            for i, v in enumerate(eqn.invars)
+        )
+        results = [self.uses[v] for v in eqn.outvars]
+        contexts = [
+            Context(
+                body.rules,
+                body.kept,
+                tuple(map(body.fact, body.invars)),
+                tuple(reads[i] for i in branch.operands),
+                uses.branch_outputs(call, branch, results),
+                body.out_angles,
+            )
+            for branch, body in zip(call.branches, op.bodies, strict=True)
+        ]
+        bodies = tuple(plan(b.jaxpr, c) for b, c in zip(call.branches, contexts, strict=True))
+        returning = [body for body, b in zip(bodies, call.branches, strict=True) if b.returns]
+        makes = tuple(
+            i not in call.carried_results and _all_return_half(returning, i)
+            for i in range(len(eqn.outvars))
+        )
+        context = contexts[0] if call.bind is None else None
+        return Step(eqn, op.reason, False, reads, makes, makes, bodies=bodies, context=context)
+
+    def _store(self, step: Step) -> Step:
+        """Rounds float32 results where that is safe and keeps them out of memory as float32."""
+        results = zip(step.eqn.outvars, step.makes_half, strict=True)
+        reasons = {v: why for v, half in results if not half and (why := self._why_store(v))}
+        if not reasons or step.eqn.primitive.name in PRODUCTS:
+            return step
+        results = zip(step.eqn.outvars, step.makes_half, strict=True)
+        return step._replace(
+            reason=f"{step.reason}; stored in half: {next(iter(reasons.values()))}",
+            stores_half=tuple(half or v in reasons for v, half in results),
+            saturates=_MASKS_SATURATE in reasons.values(),
+        )
+
+    def _why_store(self, v: Var) -> str | None:
+        use, fact = self.uses[v], self.analysis.fact(v)
+        in_memory = use & uses.STORED or (use & uses.WAITS and use & uses.SHARED)
+        if not in_memory or use & uses.EXACT or not is_float32(v):
+            return None
+        readers = use & uses.READERS
+        if readers == uses.PRODUCT and fact.origin is Origin.DATA:
+            return "only products read it" if use & uses.STORED else None
+        if not fact.narrow or not readers:
+            return None
+        if fact.bounded:
+            return "its inputs were"
+        if readers == uses.PRODUCT | uses.SUMMED:
+            return "only products read it, directly or through sums"
+        return _MASKS_SATURATE if self.analysis.rules.half == "bfloat16" else None
+
+
+# bfloat16 holds all of float32's range but the very ends, which is where masks are.
+_MASKS_SATURATE = "its full-size inputs were"
+
+
+def _all_return_half(bodies: Sequence[Plan], i: int) -> bool:
+    return any(body.out_half[i] for body in bodies) and all(
+        body.out_half[i] or body.out_facts[i].origin is Origin.EXACT for body in bodies
+    )
