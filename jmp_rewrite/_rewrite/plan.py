@@ -128,6 +128,9 @@ class _Planner:
 
     def _only_joins_a_stream(self, eqn: JaxprEqn) -> bool:
         (result,) = eqn.outvars
+        # cuDNN has no half convolution with a float32 result: XLA would widen the operands.
+        if eqn.primitive.name == "conv_general_dilated":
+            return False
         # Transposing a float32 tangent would give products of float32 and half.
         if self.analysis.fact(result).tangent or not is_float32(result):
             return False

@@ -1,0 +1,59 @@
+"""What XLA makes of a rewritten train step for an H100. Nothing here runs on one."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from jax import lax
+
+import jmp_rewrite as amp
+from benchmarks import h100
+
+pytestmark = pytest.mark.skipif(not h100.available(), reason="needs the h100 extra")
+
+
+def shaped(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def train_step(loss, optimizer, scale):
+    def step(params, state, batch):
+        grads = jax.grad(amp.scaled(loss, state) if scale else loss)(params, batch)
+        updates, state = optimizer.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    return step
+
+
+def cost(loss, params, batch, scale):
+    optimizer = amp.with_loss_scaling(optax.adamw(1e-3)) if scale else optax.adamw(1e-3)
+    state = jax.eval_shape(optimizer.init, params)
+    step = train_step(loss, optimizer, scale)
+    return h100.cost(h100.compile(step, params, state, batch, donate=(0, 1)))
+
+
+@pytest.mark.parametrize(("dtype", "name"), [("bfloat16", "bf16"), ("float16", "f16")])
+def test_every_library_call_has_half_operands(dtype, name):
+    def loss(params, images):
+        x = images + lax.conv(images, params["conv"], (1, 1), "SAME")
+        x = x.reshape(8, 64, 256).mT
+        x = x + jax.nn.softmax(x @ x.mT) @ jax.nn.gelu(x @ params["dense"])
+        return jnp.mean(x**2)
+
+    params = {"conv": shaped(64, 64, 3, 3), "dense": shaped(64, 64)}
+    step = cost(amp.autocast(loss, dtype=dtype), params, shaped(8, 64, 16, 16), dtype == "float16")
+    assert step.product_dtypes == {name: 11}
+
+
+def test_loss_scaling_reads_the_gradients_at_most_once_more():
+    @amp.autocast(dtype="float16")
+    def loss(params, x):
+        for w in params:
+            x = jnp.tanh(x @ w)
+        return x.mean()
+
+    params, batch = [shaped(2048, 2048)] * 2, shaped(64, 2048)
+    extra = (
+        cost(loss, params, batch, True).moved_bytes - cost(loss, params, batch, False).moved_bytes
+    )
+    assert extra <= 4 * sum(w.size for w in params)
