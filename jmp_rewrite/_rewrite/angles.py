@@ -17,7 +17,7 @@ _PASSES_ANGLES = (
 
 @_compat.cache_on_jaxpr
 def find_angles(jaxpr: Jaxpr, outputs: tuple[bool, ...]) -> frozenset[Var]:
-    """The variables that reach a sine or cosine through plain arithmetic, given which outputs do."""
+    """The variables that reach a sine or cosine through arithmetic, given which outputs do."""
     marked = zip(jaxpr.outvars, outputs, strict=True)
     angles = {v for v, is_angle in marked if is_angle and isinstance(v, Var)}
     for eqn in reversed(jaxpr.eqns):

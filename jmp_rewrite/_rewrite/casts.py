@@ -20,7 +20,7 @@ def cast(x: Any, dtype: np.dtype, weak_type: bool = False) -> Any:
 
 
 def saturating_cast(x: Any, dtype: np.dtype) -> Any:
-    """Casts float32 to half, keeping finite values finite: a mask of `finfo(float32).min` stays one.
+    """Casts float32 to half, keeping finite values finite, such as a mask's `finfo.min`.
 
     Its derivative is that of a plain cast, and it can be transposed.
     """

@@ -28,7 +28,7 @@ from jmp_rewrite._rewrite.uses import Uses
 
 
 class Context(NamedTuple):
-    """What a body is planned from. Custom rules are traced late, and planned from their primal's."""
+    """What a body is planned from. A custom rule is planned late, from its primal's."""
 
     rules: Rules
     kept: paths.Kept
@@ -190,6 +190,8 @@ class _Planner:
         in_memory = use & uses.STORED or (use & uses.WAITS and use & uses.SHARED)
         if not in_memory or use & uses.EXACT or not is_float32(v):
             return None
+        if use & uses.STREAM == uses.JOINS:
+            return None  # It is on its way from a product that returned float32 for this reason.
         readers = use & uses.READERS
         if readers == uses.PRODUCT and fact.origin is Origin.DATA:
             return "only products read it" if use & uses.STORED else None

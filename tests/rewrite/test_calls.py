@@ -280,13 +280,15 @@ def flip(x):
 flip.defvjp(lambda x: (x, None), lambda _, g: (-g,))
 
 def loss(w, x):
-    fixed = jax.lax.stop_gradient(w)  # JAX cannot differentiate its next scan yet.
-    x, _ = jax.lax.scan(lambda c, _: (jnp.tanh(c @ fixed), None), x, length=2)
     x = x + jax.checkpoint(lambda x: jax.nn.relu(flip(x @ w)))(x) @ w
     return jax.nn.softmax(x @ w)[:, 0].sum()
 
 w, x = jax.random.normal(jax.random.key(0), (2, 8, 8)) / 3
-half, full = jax.jit(jax.grad(amp.autocast(loss, dtype="f16")))(w, x), jax.grad(loss)(w, x)
+loop = lambda w, x: jax.lax.scan(lambda c, _: (jnp.tanh(c @ w), None), x @ w, length=2)[0]
+half, full = (  # JAX cannot differentiate its next scan yet.
+    jax.jit(lambda w, x: jax.grad(wrap(loss))(w, x) + wrap(loop)(w, x))(w, x)
+    for wrap in (amp.autocast(dtype="f16"), lambda f: f)
+)
 print(jnp.linalg.norm(half - full) / jnp.linalg.norm(full))
 """
 

@@ -1,0 +1,47 @@
+from types import SimpleNamespace
+
+import jax
+import pytest
+from helpers import normal, products
+
+import jmp_rewrite as amp
+
+ARCHITECTURES = {
+    None: "5.2 6.0 6.1 gfx803 gfx900 gfx902 gfx909 gfx90c gfx1010 gfx1013",
+    "float16": "7.0 7.2 7.5 gfx906 gfx908 gfx1011 gfx1012 gfx1030 gfx1036",
+    "bfloat16": "8.0 8.9 9.0 9.0a 10.0 12.1 gfx90a gfx940 gfx942 gfx950 gfx1100 gfx1151 gfx1201"
+    " 21.0 gfx960 gfx1300",  # Newer than the table.
+}
+CASES = [(name, dtype) for dtype, names in ARCHITECTURES.items() for name in names.split()]
+
+
+def gpu(capability):
+    return SimpleNamespace(platform="gpu", compute_capability=capability)
+
+
+@pytest.mark.parametrize(("capability", "expected"), CASES)
+def test_gpus(capability, expected):
+    for suffix in ("", ":sramecc+:xnack-"):
+        dtype = amp.preferred_dtype(gpu(capability + suffix))
+        assert (None if dtype is None else dtype.name) == expected
+
+
+def test_other_devices():
+    assert amp.preferred_dtype(SimpleNamespace(platform="tpu")) == "bfloat16"
+    assert amp.preferred_dtype(jax.devices("cpu")[0]) is None
+    with jax.default_device("cpu"):
+        assert amp.preferred_dtype() is None
+    with pytest.raises(TypeError, match="jax.devices"):
+        amp.preferred_dtype("gpu")
+
+
+@pytest.mark.parametrize(
+    ("capability", "expected"),
+    [("7.5", "float16"), ("9.0", "bfloat16"), ("gfx908", "float16"), ("gfx942", "bfloat16")],
+)
+@pytest.mark.filterwarnings("ignore:autocast chose float16")
+def test_auto_follows_the_device(monkeypatch, capability, expected):
+    x = normal(0, 4, 4)
+    with monkeypatch.context() as patch, jax.default_device(None):
+        patch.setattr(jax, "local_devices", lambda backend: [gpu(capability)])
+        assert products(amp.autocast(lambda x: x @ x), x) == [expected]
