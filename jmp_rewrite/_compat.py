@@ -61,9 +61,13 @@ def is_ref(aval: Aval) -> bool:
     return isinstance(aval, jax.ref.AbstractRef)
 
 
-def array_dtype(aval: Aval) -> Any:
+def dtype_of(atom: Atom) -> Any:
     """The dtype of an array, and `None` for refs, tokens and user-defined types."""
-    return aval.dtype if isinstance(aval, core.ShapedArray) else None
+    return atom.aval.dtype if isinstance(atom.aval, core.ShapedArray) else None
+
+
+def shape_of(atom: Atom) -> tuple[Any, ...]:
+    return atom.aval.shape if isinstance(atom.aval, core.ShapedArray) else ()
 
 
 def zeros(aval: Aval) -> Any:
@@ -95,5 +99,9 @@ def custom_jvp_rule(eqn: JaxprEqn, zeros: Sequence[bool]) -> tuple[Jaxpr, list[A
 
 def primitive_names() -> set[str]:
     """The name of every primitive that JAX can lower or differentiate, users' own included."""
-    tables = [mlir._lowerings, *mlir._platform_specific_lowerings.values(), ad.primitive_jvps]
+    tables: list[Any] = [
+        mlir._lowerings,
+        *mlir._platform_specific_lowerings.values(),
+        ad.primitive_jvps,
+    ]
     return {primitive.name for table in tables for primitive in table}

@@ -45,5 +45,5 @@ def branch_angles(
 
 def _is_periodic(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name == "exp":
-        return jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.complexfloating)
+        return jnp.issubdtype(_compat.dtype_of(eqn.outvars[0]), jnp.complexfloating)
     return eqn.primitive.name in ops.PERIODIC

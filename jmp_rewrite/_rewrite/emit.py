@@ -1,10 +1,11 @@
 """Executes a plan: binds each equation again, at the planned dtypes."""
 
 import contextlib
+import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,7 +13,7 @@ from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from jmp_rewrite import _compat
-from jmp_rewrite._compat import Atom, Aval, Body
+from jmp_rewrite._compat import Atom, Aval, Body, dtype_of
 from jmp_rewrite._rewrite import calls, custom_rules, marks
 from jmp_rewrite._rewrite.casts import cast, float32_product, saturating_cast
 from jmp_rewrite._rewrite.facts import FLOAT32, is_float32
@@ -23,15 +24,17 @@ from jmp_rewrite._rewrite.plan import Plan, Step
 def emit_function(jaxpr: Jaxpr, plan: Plan, inputs: Sequence[Any]) -> list[Any]:
     """Runs a planned function, and returns outputs of exactly the traced types."""
     outputs = Rewritten(jaxpr, plan, (False,) * len(jaxpr.outvars))(*inputs)
-    return [
-        cast(x, v.aval.dtype, v.aval.weak_type)
-        if isinstance(v, Literal) or jax.typeof(x).weak_type != v.aval.weak_type
-        else x
-        for x, v in zip(outputs, jaxpr.outvars, strict=True)
-    ]
+    return [_with_type(x, v.aval) for x, v in zip(outputs, jaxpr.outvars, strict=True)]
 
 
-class Rewritten(NamedTuple):
+def _with_type(x: Any, aval: Aval) -> Any:
+    if isinstance(x, jax.Array) and jax.typeof(x).weak_type == aval.weak_type:
+        return x
+    return cast(x, aval.dtype, aval.weak_type)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rewritten:
     """A body and its plan, as a function whose outputs are half where `out_half` says."""
 
     body: Body
@@ -147,7 +150,7 @@ def _bind(step: Step, operands: Sequence[Any], half: np.dtype) -> list[Any]:
         return _compat.bind(eqn, operands, **_half_params(eqn, half))
     product = functools.partial(_product, eqn)
     if step.makes_half[0] or not is_float32(eqn.outvars[0]):
-        return [product(half if step.makes_half[0] else eqn.outvars[0].aval.dtype, *operands)]
+        return [product(half if step.makes_half[0] else dtype_of(eqn.outvars[0]), *operands)]
     return [float32_product(product, *operands)]
 
 

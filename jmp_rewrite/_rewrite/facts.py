@@ -5,7 +5,7 @@ import enum
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from jmp_rewrite import _compat
-from jmp_rewrite._compat import Atom
+from jmp_rewrite._compat import Atom, dtype_of, shape_of
 from jmp_rewrite._rewrite import calls, marks, paths
 from jmp_rewrite._rewrite import op_classes as ops
 from jmp_rewrite._rewrite.angles import branch_angles, find_angles
@@ -81,11 +81,11 @@ class Analysis:
     def is_full_size(self, atom: Atom, result: Var) -> bool:
         """Whether an operand is data with an element for each of the result's."""
         fact = self.fact(atom)
-        return fact.origin is Origin.DATA and not fact.small and _shape(atom) == _shape(result)
+        return fact.origin is Origin.DATA and not fact.small and shape_of(atom) == shape_of(result)
 
 
 def is_float32(atom: Atom) -> bool:
-    dtype = _compat.array_dtype(atom.aval)
+    dtype = dtype_of(atom)
     return dtype is not None and dtype == FLOAT32
 
 
@@ -103,10 +103,12 @@ def analyze(
     kept_calls = dict(kept.calls)
     for index, eqn in enumerate(jaxpr.eqns):
         override = overrides.get(eqn.primitive.name)
-        frozen = kept.everything or marks.mark_of(eqn) or (index in kept.ops and paths.KEPT)
+        frozen = (
+            kept.everything or marks.mark_of(eqn) or (paths.KEPT if index in kept.ops else None)
+        )
         if call := calls.describe(eqn):
-            frozen = frozen or (override and "its call is denied by Policy.ops")
-            default = [paths.Kept(frozen or None)] * len(call.branches)
+            frozen = frozen or ("its call is denied by Policy.ops" if override else None)
+            default = [paths.Kept(frozen)] * len(call.branches)
             inner = default if frozen else kept_calls.get(index, default)
             op, results = _analyze_call(analysis, eqn, call, inner, angles)
         else:
@@ -179,8 +181,8 @@ def _why_product_stays(analysis: Analysis, eqn: JaxprEqn, angles: frozenset[Var]
     if not any(map(is_float32, operands)):
         return "no float32 operand"
     for v in [*operands, result]:
-        if v.aval.dtype not in (FLOAT32, half) and not _fits(v.aval.dtype, half):
-            return f"it mixes float32 with {v.aval.dtype}, which {half} cannot hold"
+        if dtype_of(v) not in (FLOAT32, half) and not _fits(dtype_of(v), half):
+            return f"it mixes float32 with {dtype_of(v)}, which {half} cannot hold"
     precision = eqn.params["precision"]
     if isinstance(precision, tuple) and lax.Precision.HIGHEST in precision:
         return "precision=HIGHEST was asked for"
@@ -220,16 +222,16 @@ def _moved(analysis: Analysis, eqn: JaxprEqn, result: Var) -> Fact:
     """What is known of a clear op's result, whose elements are its operands' own."""
     source = analysis.fact(eqn.invars[0])
     if eqn.primitive.name == "convert_element_type" and not is_float32(eqn.invars[0]):
-        dtype = eqn.invars[0].aval.dtype
+        dtype = dtype_of(eqn.invars[0])
         if dtype == np.bool_:
             return Fact(bounded=True, small=True)
         if dtype == analysis.rules.half:
             return HALF
         return Fact(source.origin, bounded=source.bounded, small=source.small)
-    values = [v for v in eqn.invars if v.aval.dtype == result.aval.dtype] or eqn.invars
+    values = [v for v in eqn.invars if dtype_of(v) == dtype_of(result)] or eqn.invars
     sized = values
     if eqn.primitive.name in ("max", "min", "clamp"):  # These broadcast.
-        sized = [v for v in values if _shape(v) == _shape(result)]
+        sized = [v for v in values if shape_of(v) == shape_of(result)]
     fact = _either([analysis.fact(v) for v in values])
     small = all(analysis.fact(v).small for v in sized) or expands(eqn)
     if any(analysis.fact(v).origin is Origin.DATA for v in eqn.invars) and (
@@ -242,7 +244,7 @@ def _moved(analysis: Analysis, eqn: JaxprEqn, result: Var) -> Fact:
 def expands(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name not in ("broadcast_in_dim", "tile"):
         return False
-    return math.prod(_shape(eqn.invars[0])) != math.prod(_shape(eqn.outvars[0]))
+    return math.prod(shape_of(eqn.invars[0])) != math.prod(shape_of(eqn.outvars[0]))
 
 
 def _either(facts: Sequence[Fact]) -> Fact:
@@ -258,12 +260,12 @@ def _either(facts: Sequence[Fact]) -> Fact:
 
 def _computed(analysis: Analysis, op: Op, result: Var) -> Fact:
     eqn, name = op.eqn, op.eqn.primitive.name
-    if result.aval.dtype == np.bool_:
+    if dtype_of(result) == np.bool_:
         return UNKNOWN  # A comparison of positions is a mask or a one-hot matrix.
     origin = max(Origin.CONSTANT, *(analysis.fact(v).origin for v in eqn.invars))
     full_size = [v for v in eqn.invars if analysis.is_full_size(v, result)]
     if op.op_class is not OpClass.INFER:
-        elementwise = all(_shape(v) in ((), _shape(result)) for v in eqn.invars)
+        elementwise = all(shape_of(v) in ((), shape_of(result)) for v in eqn.invars)
         return Fact(origin, small=elementwise and not full_size)
     # A square or a reciprocal of a value in range need not be in range.
     grows = (name == "mul" and eqn.invars[0] is eqn.invars[1]) or (
@@ -278,11 +280,11 @@ def _computed(analysis: Analysis, op: Op, result: Var) -> Fact:
 
 
 def _literal_fact(literal: Literal, half: np.dtype) -> Fact:
-    if _shape(literal):
+    if shape_of(literal):
         return UNKNOWN
-    if literal.aval.dtype.kind not in "fiu":
+    if dtype_of(literal).kind not in "fiu":
         return Fact(Origin.CONSTANT, small=True)
-    return _constant_fact(float(np.asarray(literal.val, literal.aval.dtype)), half)
+    return _constant_fact(float(np.asarray(literal.val, dtype_of(literal))), half)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -295,7 +297,3 @@ def _constant_fact(value: float, half: np.dtype) -> Fact:
     else:
         origin = Origin.EXACT if float(half.type(value)) == value else Origin.IN_RANGE
     return Fact(origin, bounded=origin < Origin.CONSTANT, small=True)
-
-
-def _shape(atom: Any) -> tuple[Any, ...]:
-    return getattr(atom.aval, "shape", ())

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from jax.extend.core import JaxprEqn, Var
 
 from jmp_rewrite import _compat
+from jmp_rewrite._compat import shape_of
 from jmp_rewrite._rewrite import calls, facts
 from jmp_rewrite._rewrite import op_classes as ops
 from jmp_rewrite._rewrite.facts import Analysis, Op, Origin, is_float32
@@ -70,7 +71,7 @@ def can_follow_operands(analysis: Analysis, eqn: JaxprEqn) -> bool:
     values = [v for v in eqn.invars if is_float32(v)]
     data = [v for v in values if analysis.fact(v).origin is not Origin.EXACT]
     if name in ("max", "min", "clamp") and any(
-        v.aval.shape != eqn.outvars[0].aval.shape for v in data
+        shape_of(v) != shape_of(eqn.outvars[0]) for v in data
     ):
         return False
     return all(analysis.fact(v).origin > Origin.CONSTANT for v in data)
