@@ -1,0 +1,178 @@
+"""Compares the error of `autocast` with that of casting by hand, on published models.
+
+Run it as `python -m benchmarks.accuracy`. It needs the `accuracy` extra.
+"""
+
+import argparse
+import dataclasses
+import json
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+import jmp_rewrite as amp
+from benchmarks import pretrained
+
+DEFAULT_MODELS = ("distilgpt2", "flan-t5-small", "all-MiniLM-L6-v2", "resnet-50")
+DTYPES = ("bfloat16", "float16")
+MAX_RATIO = 1.1
+FIRST_LOSS_SCALE = 2**15
+
+
+class Result(NamedTuple):
+    outputs: jax.Array
+    gradients: pretrained.Params
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """The relative errors of one quantity against float32."""
+
+    model: str
+    dtype: str
+    loss_scale: int
+    quantity: str
+    by_hand: float
+    autocast: float
+
+    @property
+    def ratio(self) -> float:
+        return self.autocast / self.by_hand if 0 < self.by_hand < math.inf else math.nan
+
+    @property
+    def passed(self) -> bool:
+        if not math.isfinite(self.autocast):
+            return False
+        return not math.isfinite(self.by_hand) or self.autocast <= MAX_RATIO * self.by_hand
+
+    def markdown(self) -> str:
+        errors = [f"{e:.2e}" if math.isfinite(e) else "NaN" for e in (self.by_hand, self.autocast)]
+        ratio = f"{self.ratio:.2f}" if math.isfinite(self.ratio) else "-"
+        cells = [self.model, self.dtype, str(self.loss_scale), self.quantity, *errors, ratio]
+        return f"| {' | '.join(cells)} |"
+
+    def record(self) -> dict[str, Any]:
+        """The row for JSON, which has no NaN: a figure that is not finite is `None`."""
+        fields = dataclasses.asdict(self) | {"ratio": self.ratio, "passed": self.passed}
+        return {
+            key: None if isinstance(value, float) and not math.isfinite(value) else value
+            for key, value in fields.items()
+        }
+
+
+def relative_error(actual: Any, expected: Any) -> float:
+    """The L2 norm of the difference over that of `expected`, taking each tree as one vector."""
+    error = norm = 0.0
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        error += sum_of_squares(np.subtract(a, e))
+        norm += sum_of_squares(np.asarray(e))
+    return math.sqrt(error / norm)
+
+
+def sum_of_squares(x: np.ndarray) -> float:
+    # Sums in float64 without a float64 copy of an embedding table.
+    return float(np.einsum("i,i", x.ravel(), x.ravel(), dtype=np.float64))
+
+
+def is_finite(tree: Any) -> bool:
+    return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
+
+
+def program(
+    loss_fn: Callable[..., pretrained.LossAndOutputs],
+    model: pretrained.Pretrained,
+    excess_precision: bool,
+) -> Callable[[int], Result]:
+    """A function from the loss scale to the result, compiled once for all scales."""
+
+    def step(params: pretrained.Params, batch: pretrained.Batch, opt_state: Any) -> Result:
+        gradients, outputs = jax.grad(amp.scaled(loss_fn, opt_state), has_aux=True)(params, batch)
+        return Result(outputs, gradients)
+
+    compiled = jax.jit(step, compiler_options={"xla_allow_excess_precision": excess_precision})
+
+    def run(loss_scale: int) -> Result:
+        opt_state = amp.with_loss_scaling(optax.identity(), loss_scale).init(model.params)
+        return compiled(model.params, model.batch, opt_state)
+
+    return run
+
+
+def run_at_shared_scale(
+    programs: Sequence[Callable[[int], Result]], loss_scale: int
+) -> tuple[int, list[Result]]:
+    """Halves the scale until no gradients overflow, as dynamic loss scaling would."""
+    while True:
+        results = [run(loss_scale) for run in programs]
+        # No scale can repair a forward pass that overflowed.
+        overflowed = any(is_finite(r.outputs) and not is_finite(r.gradients) for r in results)
+        if not overflowed or loss_scale == 1:
+            return loss_scale, results
+        loss_scale //= 2
+
+
+def measure(name: str, dtypes: Sequence[str], excess_precision: bool) -> Iterator[Row]:
+    model = pretrained.load(name)
+    # A GPU or TPU would otherwise round the operands of the reference's products.
+    with jax.default_matmul_precision("highest"):
+        reference = program(model.loss_fn(), model, excess_precision)(1)
+    for dtype in dtypes:
+        loss_fns = model.loss_fn(dtype), amp.autocast(model.loss_fn(), dtype=dtype)
+        loss_scale, results = run_at_shared_scale(
+            [program(loss_fn, model, excess_precision) for loss_fn in loss_fns],
+            FIRST_LOSS_SCALE if dtype == "float16" else 1,
+        )
+        for quantity, expected, by_hand, ours in zip(
+            Result._fields, reference, *results, strict=True
+        ):
+            errors = relative_error(by_hand, expected), relative_error(ours, expected)
+            yield Row(name, dtype, loss_scale, quantity, *errors)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=pretrained.MODELS, default=DEFAULT_MODELS)
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    parser.add_argument(
+        "--excess-precision",
+        action="store_true",
+        help="let XLA skip roundings to half precision on both sides, as it does by default",
+    )
+    args = parser.parse_args(argv)
+
+    setup = {
+        "jax": jax.__version__,
+        "device": jax.devices()[0].device_kind,
+        "xla_allow_excess_precision": args.excess_precision,
+    }
+    print(", ".join(f"{key}: {value}" for key, value in setup.items()), end="\n\n")
+    print("| model | dtype | loss scale | error of | by hand | autocast | ratio |")
+    print("| --- " * 7 + "|")
+    rows = []
+    for name in args.models:
+        for row in measure(name, args.dtypes, args.excess_precision):
+            print(row.markdown(), flush=True)
+            rows.append(row)
+    if args.json:
+        report = setup | {"rows": [row.record() for row in rows]}
+        args.json.write_text(json.dumps(report, indent=2) + "\n")
+
+    failed = [row for row in rows if not row.passed]
+    for row in failed:
+        print(
+            f"Not finite, or above {MAX_RATIO} times the error by hand: "
+            f"{row.model} {row.dtype} {row.quantity}",
+            file=sys.stderr,
+        )
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
