@@ -232,13 +232,19 @@ def _moved(analysis: Analysis, eqn: JaxprEqn, result: Var) -> Fact:
     sized = values
     if eqn.primitive.name in ("max", "min", "clamp"):  # These broadcast.
         sized = [v for v in values if shape_of(v) == shape_of(result)]
-    fact = _either([analysis.fact(v) for v in values])
+    fact = _either([*map(analysis.fact, values), fill_fact(analysis, eqn)])
     small = all(analysis.fact(v).small for v in sized) or expands(eqn)
     if any(analysis.fact(v).origin is Origin.DATA for v in eqn.invars) and (
         fact.origin is Origin.POSITIONS
     ):
         fact = fact._replace(origin=Origin.DATA)
     return fact._replace(small=small)
+
+
+def fill_fact(analysis: Analysis, eqn: JaxprEqn) -> Fact:
+    """What is known of the constant that a gather returns out of bounds. Zero for other ops."""
+    fill = eqn.params.get("fill_value") if is_float32(eqn.outvars[0]) else None
+    return _constant_fact(float(fill or 0), analysis.rules.half)
 
 
 def expands(eqn: JaxprEqn) -> bool:

@@ -68,6 +68,8 @@ def can_follow_operands(analysis: Analysis, eqn: JaxprEqn) -> bool:
         return False
     if not any(map(is_float32, eqn.outvars)):
         return False
+    if facts.fill_fact(analysis, eqn).origin is not Origin.EXACT:
+        return False
     values = [v for v in eqn.invars if is_float32(v)]
     data = [v for v in values if analysis.fact(v).origin is not Origin.EXACT]
     if name in ("max", "min", "clamp") and any(
