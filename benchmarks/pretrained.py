@@ -97,10 +97,13 @@ def _tokenize_halves(folder: str, sentences: Sequence[str]) -> Batch:
 
 def _photos(folder: str, sentences: Sequence[str]) -> Batch:
     processor = transformers.ConvNextImageProcessor.from_pretrained(folder)
-    images = [load_sample_image(name) for name in _PHOTOS]
+    # A rounding that flips a ReLU changes an image's gradient a lot, so average over some views.
+    photos = [load_sample_image(name) for name in _PHOTOS]
+    crops = [crop for photo in photos for crop in (photo[:, :427], photo[:, -427:])]
+    images = [view for crop in crops for view in (crop, crop[:, ::-1])]
     return {
         "pixels": processor(images, return_tensors="np")["pixel_values"],
-        "labels": np.array(list(_PHOTOS.values()), np.int32),
+        "labels": np.repeat(np.array(list(_PHOTOS.values()), np.int32), 4),
     }
 
 

@@ -120,21 +120,21 @@ class _Planner:
         reads, makes = tuple(map(is_float32, eqn.invars)), tuple(map(is_float32, eqn.outvars))
         if op.op_class is OpClass.ALLOW and eqn.primitive.name in PRODUCTS:
             reads = (True, True) + (False,) * len(reads[2:])  # An int8 operand is cast too.
-            if self._only_joins_a_stream(eqn):
-                makes, reason = (False,), "a product that joins a float32 stream: returns float32"
+            if why := self._why_return_float32(eqn):
+                makes, reason = (False,), f"{reason}; returns float32: {why}"
         elif op.op_class is not OpClass.ALLOW and not self._follows_half_operands(op):
             reads, makes = (False,) * len(reads), (False,) * len(makes)
         return Step(eqn, reason, any(reads), reads, makes, makes)
 
-    def _only_joins_a_stream(self, eqn: JaxprEqn) -> bool:
+    def _why_return_float32(self, eqn: JaxprEqn) -> str | None:
         (result,) = eqn.outvars
         # cuDNN has no half convolution with a float32 result: XLA would widen the operands.
         if eqn.primitive.name == "conv_general_dilated":
-            return False
+            return None
         # Transposing a float32 tangent would give products of float32 and half.
         if self.analysis.fact(result).tangent or not is_float32(result):
-            return False
-        return self.uses[result] & uses.STREAM == uses.JOINS
+            return None
+        return _why_unrounded(self.uses[result])
 
     def _follows_half_operands(self, op: Op) -> bool:
         if op.op_class is not OpClass.CLEAR or not any(map(self.is_half, op.eqn.invars)):
@@ -190,7 +190,7 @@ class _Planner:
         in_memory = use & uses.STORED or (use & uses.WAITS and use & uses.SHARED)
         if not in_memory or use & uses.EXACT or not is_float32(v):
             return None
-        if use & uses.STREAM == uses.JOINS:
+        if _why_unrounded(use):
             return None  # It is on its way from a product that returned float32 for this reason.
         readers = use & uses.READERS
         if readers == uses.PRODUCT and fact.origin is Origin.DATA:
@@ -206,6 +206,12 @@ class _Planner:
 
 # bfloat16 holds all of float32's range but the very ends, which is where masks are.
 _MASKS_SATURATE = "its full-size inputs were"
+
+
+def _why_unrounded(use: Uses) -> str | None:
+    if use & uses.STREAM == uses.JOINS:
+        return "it joins a float32 stream"
+    return "it gives the logits of a log-sum-exp" if use & uses.LOGITS else None
 
 
 def _all_return_half(bodies: Sequence[Plan], i: int) -> bool:

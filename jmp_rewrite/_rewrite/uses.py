@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from jax.extend.core import JaxprEqn, Var
 
 from jmp_rewrite import _compat
-from jmp_rewrite._compat import shape_of
+from jmp_rewrite._compat import Atom, shape_of
 from jmp_rewrite._rewrite import calls, facts
 from jmp_rewrite._rewrite import op_classes as ops
 from jmp_rewrite._rewrite.facts import Analysis, Op, Origin, is_float32
@@ -27,6 +27,9 @@ STREAM = JOINS | ELSEWHERE
 STORED = 64  # A reader needs it in memory.
 WAITS = 128  # A reader runs only after a later product.
 SHARED = 256  # It has several readers.
+
+LOGGED = 512  # It, or its sum, is the argument of a logarithm.
+LOGITS = 1024  # It is the argument of a log-sum-exp, where only differences matter.
 
 OUTPUT = EXACT | ELSEWHERE
 
@@ -113,7 +116,10 @@ def _operand_uses(analysis: Analysis, op: Op, results: Sequence[Uses]) -> list[U
     else:
         only_products = result & READERS in (PRODUCT, SUMMED, PRODUCT | SUMMED)
         reader = SUMMED if only_products and _is_sum(analysis, eqn) else COMPUTED
-        return [reader | _stream_use(analysis, eqn, i, result) for i in range(len(eqn.invars))]
+        return [
+            reader | _stream_use(analysis, eqn, i, result) | _logit_use(analysis, eqn, v, result)
+            for i, v in enumerate(eqn.invars)
+        ]
     return [use] * len(eqn.invars)
 
 
@@ -125,7 +131,7 @@ def _call_uses(op: Op, call: calls.Call, results: Sequence[Uses]) -> list[Uses]:
             if inner[v]:
                 operands[i] |= inner[v] | (STORED if call.in_memory else 0)
     for i in (*call.carried, *call.summed):
-        operands[i] = COMPUTED | ELSEWHERE
+        operands[i] = COMPUTED | ELSEWHERE | operands[i] & LOGITS
     return operands
 
 
@@ -133,6 +139,20 @@ def _is_sum(analysis: Analysis, eqn: JaxprEqn) -> bool:
     if eqn.primitive.name == "div":  # The second half of a mean.
         return analysis.fact(eqn.invars[1]).origin <= Origin.IN_RANGE
     return eqn.primitive.name in ops.SUMS or eqn.primitive.name == "reduce_sum"
+
+
+def _logit_use(analysis: Analysis, eqn: JaxprEqn, operand: Atom, result: Uses) -> Uses:
+    """Follows `log(sum(exp(x)))` back to `x`, and on through any shift, temperature or mask."""
+    name = eqn.primitive.name
+    if name == "log":
+        return LOGGED
+    if name in ("reduce_sum", "abs", "psum", "psum_invariant"):
+        return result & LOGGED
+    if name == "exp":
+        return LOGITS if result & LOGGED else 0
+    if name in ops.ARITHMETIC or name == "select_n":
+        return result & LOGITS if analysis.is_full_size(operand, eqn.outvars[0]) else 0
+    return 0
 
 
 def _stream_use(analysis: Analysis, eqn: JaxprEqn, position: int, result: Uses) -> Uses:

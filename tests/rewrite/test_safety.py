@@ -172,6 +172,16 @@ def test_a_product_joins_the_residual_stream_in_float32(half, dtype, wrap, branc
     assert set(products(jax.grad(lambda *a: half(f)(*a).sum(), 1), *args)) == {dtype}
 
 
+@pytest.mark.parametrize("normalize", [jax.nn.log_softmax, lambda z: z - jax.nn.logsumexp(z)])
+def test_logits_far_from_zero(half, wrap, normalize):
+    def f(h):
+        logits = wrap(lambda h: h @ jnp.array([[64.0, 64.0], [0.0, 1.0]]) / 2)(h)
+        return wrap(lambda z: normalize(z))(logits)
+
+    h = jnp.array([[8.0, 0.125]])
+    np.testing.assert_allclose(half(f)(h), f(h), rtol=1e-4)
+
+
 def test_other_products_return_half():
     big = jnp.full((1, 1), 1024.0)
     assert amp.autocast(jnp.matmul, dtype="float16")(big, big) == jnp.inf
