@@ -6,11 +6,12 @@ A model that is only read is never written, and may therefore belong to an outer
 """
 
 import dataclasses
-import inspect
 import sys
 from typing import Any
 
 import jax
+
+from jmp_rewrite._boundary.wrapping import as_pytree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,8 +21,27 @@ class _Node:
     index: int
 
 
+@dataclasses.dataclass(frozen=True)
+class _Blank:
+    """Stands for an NNX object that the function created, without its attributes."""
+
+    cls: type
+    state_cls: type
+    bookkeeping: dict[str, Any]
+
+    @classmethod
+    def like(cls, node: Any) -> "_Blank":
+        own = {k: v for k, v in vars(node).items() if k.startswith("_pytree__")}
+        return cls(type(node), type(own.pop("_pytree__state")), own)
+
+    def create(self) -> Any:
+        node: Any = object.__new__(self.cls)
+        vars(node).update(self.bookkeeping, _pytree__state=self.state_cls())
+        return node
+
+
 class Plain:
-    """The boundary of a call with no NNX object in it."""
+    """The boundary of a process that does not use NNX."""
 
     def attach(self, call: Any) -> Any:
         """Inside the trace: the function and its arguments."""
@@ -41,12 +61,9 @@ def detach(call: tuple[Any, ...]) -> tuple[Plain, tuple[Any, ...]]:
     if "flax.nnx" not in sys.modules:
         return Plain(), call
     fun, *arguments = call
-    if inspect.ismethod(fun) and _is_node(fun.__self__):
-        call = (jax.tree_util.Partial(fun.__func__, fun.__self__), *arguments)
-    roots = [leaf for leaf in jax.tree.leaves(call, _is_node) if _is_node(leaf)]
-    if not roots:
-        return Plain(), call
-    graph = _Graph(roots)
+    if _roots(opened := as_pytree(fun)):
+        call = (opened, *arguments)
+    graph = _Graph(_roots(call))  # Even if empty: the function may create objects.
     return graph, (*_hide(call, graph.originals), graph.state)
 
 
@@ -59,6 +76,10 @@ class _Graph(Plain):
     def attach(self, call: Any) -> Any:
         *call, state = call
         self.copies = self._nodes(self.nnx.merge(self.graphdef, state, copy=True))
+        for copy, original in zip(self.copies, self.originals, strict=True):
+            is_variable = isinstance(original, self.nnx.Variable)
+            if is_variable and isinstance(ref := original.get_raw_value(), jax.Ref):
+                copy.set_raw_value(ref)  # Flax has copied it, and writes would go to the copy.
         self.before = [
             {name: jax.tree.flatten(value, _is_node) for name, value in self._fields(copy).items()}
             for copy in self.copies
@@ -71,18 +92,31 @@ class _Graph(Plain):
             after = self._fields(copy)
             written.append({k: v for k, v in after.items() if not _same(v, before.get(k))})
             deleted.append([name for name in before if name not in after])
-        collected = _hide((result, written, deleted), self.copies)
+        # New objects cross one at a time, or one with two names would come out as two.
+        known = {id(copy) for copy in self.copies}
+        reached = self._nodes(_roots((result, written)))
+        nodes = self.copies + [node for node in reached if id(node) not in known]
+        blanks = []
+        for node in nodes[len(self.copies) :]:
+            is_variable = isinstance(node, self.nnx.Variable)
+            blanks.append(node if is_variable else _Blank.like(node))
+            written.append({} if is_variable else self._fields(node))
+            deleted.append([])
+        self.is_data = [dict(getattr(node, "_pytree__nodes", {})) for node in nodes]
         del self.copies, self.before  # They hold tracers.
-        return collected
+        return blanks, _hide((result, written, deleted), nodes)
 
     def apply(self, collected: Any) -> Any:
-        result, written, deleted = _reveal(collected, self.originals)
-        for node, fields, names in zip(self.originals, written, deleted, strict=True):
+        blanks, changes = collected
+        nodes = self.originals + [x.create() if isinstance(x, _Blank) else x for x in blanks]
+        result, written, deleted = _reveal(changes, nodes)
+        for node, fields, names, is_data in zip(nodes, written, deleted, self.is_data, strict=True):
+            if isinstance(node, self.nnx.Variable):
+                _update_variable(node, fields, names)
+                continue
             for name, value in fields.items():
-                if name == "raw_value" and isinstance(node, self.nnx.Variable):
-                    node.set_raw_value(value)
-                else:
-                    setattr(node, name, value)
+                kind = self.nnx.data if is_data.get(name) or _has_data(value) else self.nnx.static
+                node._setattr(name, kind(value))
             for name in names:
                 delattr(node, name)
         return result
@@ -95,6 +129,25 @@ class _Graph(Plain):
         if isinstance(node, self.nnx.Variable):
             return {**node.get_metadata(), "raw_value": node.get_raw_value()}
         return {k: v for k, v in vars(node).items() if not k.startswith("_pytree__")}
+
+
+def _update_variable(variable: Any, written: dict[str, Any], deleted: list[str]) -> None:
+    for name, value in written.items():
+        if name == "raw_value":
+            variable.set_raw_value(value)
+        else:
+            variable.set_metadata(name, value)
+    for name in deleted:
+        variable.del_metadata(name)
+
+
+def _has_data(value: Any) -> bool:
+    is_data = sys.modules["flax.nnx"].is_data
+    return any(map(is_data, jax.tree.leaves(value, is_data)))
+
+
+def _roots(tree: Any) -> list[Any]:
+    return [leaf for leaf in jax.tree.leaves(tree, _is_node) if _is_node(leaf)]
 
 
 def _is_node(x: Any) -> bool:

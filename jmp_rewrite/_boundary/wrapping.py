@@ -1,6 +1,8 @@
 """Wrappers that look like the function they wrap, and stay pytrees if it is one."""
 
 import functools
+import inspect
+import operator
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -30,7 +32,7 @@ def wrap(fun: Callable[..., Any], call: Callable[..., Any], *dynamic: Any) -> An
         return call(fun, *dynamic, args, kwargs)
 
     # It names the wrapper too, because other decorators copy attributes onto theirs.
-    wrapper._jmp_rewrite = (id(wrapper), call)  # type: ignore[attr-defined]
+    wrapper._jmp_rewrite = (id(wrapper), call, dynamic)  # type: ignore[attr-defined]
     return wrapper
 
 
@@ -38,8 +40,21 @@ def unwrap(fun: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., A
     """The `fun` and `call` that `wrap` was given, or `fun` and `None` for any other function."""
     if isinstance(fun, _WrappedPytree):
         return fun.__wrapped__, fun.call
-    owner, call = getattr(fun, "__dict__", {}).get("_jmp_rewrite", (None, None))
+    owner, call, _ = getattr(fun, "__dict__", {}).get("_jmp_rewrite", (None, None, ()))
     return (fun.__wrapped__, call) if owner == id(fun) else (fun, None)  # type: ignore[attr-defined]
+
+
+def as_pytree(fun: Any) -> Any:
+    """`fun`, with what methods, partials and `wrap` have bound to it among its leaves."""
+    partial = jax.tree_util.Partial
+    if not jax.tree_util.all_leaves([fun]):
+        return fun
+    if inspect.ismethod(fun):
+        return partial(fun.__func__, fun.__self__)
+    if type(fun) is functools.partial:
+        return partial(operator.call, as_pytree(fun.func), *fun.args, **fun.keywords)
+    inner, call = unwrap(fun)
+    return fun if call is None else _WrappedPytree(as_pytree(inner), call, fun._jmp_rewrite[2])
 
 
 @jax.tree_util.register_pytree_with_keys_class
