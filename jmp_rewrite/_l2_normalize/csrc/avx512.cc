@@ -1,0 +1,61 @@
+// The kernels for AVX-512.
+#include "kernels.h"
+
+#ifdef __x86_64__
+#pragma GCC diagnostic ignored "-Wuninitialized"  // False alarms inside GCC 12's intrinsics.
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx512f"))), apply_to = function)
+#else
+#pragma GCC target("avx512f")
+#endif
+
+namespace l2_normalize {
+namespace {
+
+using Floats = float __attribute__((vector_size(64)));
+using Bits = uint32_t __attribute__((vector_size(64)));
+
+#include "bfloat16.h"
+
+inline __m256i LoadHalves(const void* from) { return _mm256_loadu_si256((const __m256i*)from); }
+inline void StoreHalves(void* to, __m256i halves) { _mm256_storeu_si256((__m256i*)to, halves); }
+
+inline Floats Load(const float* from) { return _mm512_loadu_ps(from); }
+inline Floats Load(const Float16* from) { return _mm512_cvtph_ps(LoadHalves(from)); }
+inline Floats Load(const BFloat16* from) {
+  return (Floats)((Bits)_mm512_cvtepu16_epi32(LoadHalves(from)) << 16);
+}
+
+inline void Store(float* to, Floats values) { _mm512_storeu_ps(to, values); }
+inline void Store(Float16* to, Floats values) {
+  StoreHalves(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+inline void Store(BFloat16* to, Floats values) {
+  StoreHalves(to, _mm512_cvtepi32_epi16((__m512i)ToBFloat16(values)));
+}
+
+inline float SumLanes(Floats values) { return _mm512_reduce_add_ps(values); }
+
+inline Floats Sqrt(Floats values) { return _mm512_sqrt_ps(values); }
+
+#include "rows.h"
+
+}  // namespace
+}  // namespace l2_normalize
+
+#ifdef __clang__
+#pragma clang attribute pop
+#else
+#pragma GCC reset_options
+#endif
+
+const l2_normalize::Kernel* l2_normalize::Avx512Kernel(bool backward, Dtype x, Dtype y) {
+  return FindKernel(backward, x, y);
+}
+
+#endif  // __x86_64__

@@ -1,0 +1,174 @@
+// The maths, written once. Each instruction set includes this file inside its own namespace,
+// after defining the vectors `Floats` and `Bits`, and `Load`, `Store`, `SumLanes` and `Sqrt`.
+
+constexpr int64_t kLanes = sizeof(Floats) / sizeof(float);
+// Float32 sums move into a double this often, so that error does not grow with the width.
+constexpr int64_t kBlock = 2048;
+// Narrow rows share one vector square root, in batches small enough to stay in the L1 cache.
+constexpr int64_t kBatchElements = 1024;
+
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+
+ALWAYS_INLINE Floats KeepFirst(int64_t count, Floats values) {
+  static constexpr int32_t kMask[32] = {-1, -1, -1, -1, -1, -1, -1, -1,
+                                        -1, -1, -1, -1, -1, -1, -1, -1};
+  Bits mask;
+  std::memcpy(&mask, kMask + 16 - count, sizeof(mask));
+  return (Floats)((Bits)values & mask);
+}
+
+// A row's last vector runs on into the next row, which is written later. Only at the end of a
+// thread's range, with less than a vector of `room`, does it go through a padded copy.
+template <typename T>
+ALWAYS_INLINE Floats LoadWithin(const T* from, int64_t room) {
+  if (__builtin_expect(room >= kLanes, true)) return Load(from);
+  T padded[kLanes] = {};
+  std::memcpy(padded, from, room * sizeof(T));
+  return Load(padded);
+}
+
+template <typename T>
+ALWAYS_INLINE void StoreWithin(T* to, int64_t room, Floats values) {
+  if (__builtin_expect(room >= kLanes, true)) return Store(to, values);
+  T padded[kLanes];
+  Store(padded, values);
+  std::memcpy(to, padded, room * sizeof(T));
+}
+
+// y = x * scale, and dx = scale * (g - x * projection). Each lane is one row.
+struct Factors {
+  Floats scale, projection;
+};
+
+ALWAYS_INLINE Factors RowFactors(Floats xx, Floats xg, float epsilon) {
+  const auto floored = xx < epsilon;  // False for NaN, which so reaches the whole row.
+  const Floats scale = 1.0f / Sqrt(floored ? Floats{} + epsilon : xx);
+  return {scale, floored ? Floats{} : xg * scale * scale};
+}
+
+// One thread's view of a call: it touches no element from `limit` on.
+template <bool kBackward, typename X, typename G, typename Out>
+struct Range {
+  const X* x;
+  const G* g;
+  Out* out;
+  int64_t limit;
+
+  ALWAYS_INLINE Range(const Call& call, int64_t limit)
+      : x(static_cast<const X*>(call.x)),
+        g(static_cast<const G*>(call.g)),
+        out(static_cast<Out*>(call.out)),
+        limit(limit) {}
+
+  ALWAYS_INLINE void Accumulate(int64_t i, Floats& xx, Floats& xg) const {
+    const Floats values = Load(x + i);
+    xx += values * values;
+    if constexpr (kBackward) xg += values * Load(g + i);
+  }
+
+  ALWAYS_INLINE void SumBlock(int64_t i, int64_t end, float& xx_sum, float& xg_sum) const {
+    Floats xx = {}, xg = {};
+    if (i + 4 * kLanes <= end) {
+      Floats xx1 = {}, xx2 = {}, xx3 = {}, xg1 = {}, xg2 = {}, xg3 = {};  // Hide the latency.
+      for (; i + 4 * kLanes <= end; i += 4 * kLanes) {
+        Accumulate(i, xx, xg);
+        Accumulate(i + kLanes, xx1, xg1);
+        Accumulate(i + 2 * kLanes, xx2, xg2);
+        Accumulate(i + 3 * kLanes, xx3, xg3);
+      }
+      xx = (xx + xx1) + (xx2 + xx3);
+      xg = (xg + xg1) + (xg2 + xg3);
+    }
+    for (; i + kLanes <= end; i += kLanes) Accumulate(i, xx, xg);
+    if (i < end) {
+      const Floats values = KeepFirst(end - i, LoadWithin(x + i, limit - i));
+      xx += values * values;
+      if constexpr (kBackward) xg += values * KeepFirst(end - i, LoadWithin(g + i, limit - i));
+    }
+    xx_sum = SumLanes(xx);
+    xg_sum = kBackward ? SumLanes(xg) : 0;
+  }
+
+  Sums Sum(int64_t begin, int64_t end) const {
+    Sums total;
+    for (int64_t i = begin; i < end; i += kBlock) {
+      float xx, xg;
+      SumBlock(i, std::min(i + kBlock, end), xx, xg);
+      total += Sums{xx, xg};
+    }
+    return total;
+  }
+
+  // Reads from the cache only, so it keeps memory busy by fetching the inputs `ahead`.
+  ALWAYS_INLINE void Write(int64_t i, int64_t end, float scale, float projection,
+                           int64_t ahead) const {
+    for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
+      __builtin_prefetch(x + i + ahead);
+      if constexpr (kBackward) __builtin_prefetch(g + i + ahead);
+      WriteVector(i, kLanes, scale, projection);
+      WriteVector(i + kLanes, kLanes, scale, projection);
+    }
+    for (; i < end; i += kLanes) WriteVector(i, limit - i, scale, projection);
+  }
+
+  ALWAYS_INLINE void WriteVector(int64_t i, int64_t room, float scale, float projection) const {
+    Floats values = LoadWithin(x + i, room);
+    if constexpr (kBackward) values = LoadWithin(g + i, room) - values * projection;
+    StoreWithin(out + i, room, values * scale);
+  }
+
+  static void WholeRows(Call call, int64_t begin, int64_t end) {
+    const Range range(call, end);
+    const int64_t width = call.width;
+    const int64_t batch = std::clamp(kBatchElements / width, int64_t{1}, int64_t{kLanes}) * width;
+    float xx[kLanes] = {}, xg[kLanes] = {}, scale[kLanes], projection[kLanes];
+    for (int64_t first = begin; first < end; first += batch) {
+      const int64_t last = std::min(first + batch, end);
+      for (int64_t i = first, row = 0; i < last; i += width, ++row) {
+        if (width <= kBlock) {
+          range.SumBlock(i, i + width, xx[row], xg[row]);
+        } else {
+          const Sums sums = Range(call, end).Sum(i, i + width);
+          xx[row] = sums.xx;
+          xg[row] = sums.xg;
+        }
+      }
+      const Factors factors = RowFactors(Load(xx), Load(xg), call.epsilon);
+      Store(scale, factors.scale);
+      Store(projection, factors.projection);
+      const int64_t ahead = std::min(batch, end - last);
+      for (int64_t i = first, row = 0; i < last; i += width, ++row) {
+        range.Write(i, i + width, scale[row], projection[row], ahead);
+      }
+    }
+  }
+
+  static Sums SumPiece(Call call, int64_t begin, int64_t end) {
+    return Range(call, end).Sum(begin, end);
+  }
+
+  static void WritePiece(Call call, int64_t begin, int64_t end, Sums row) {
+    const Factors factors =
+        RowFactors(Floats{} + float(row.xx), Floats{} + float(row.xg), call.epsilon);
+    Range(call, end).Write(begin, end, factors.scale[0], factors.projection[0], 0);
+  }
+
+  static constexpr Kernel kKernel = {WholeRows, SumPiece, WritePiece};
+};
+
+template <typename X, typename Y>
+const Kernel* KernelFor(bool backward) {
+  return backward ? &Range<true, X, Y, X>::kKernel : &Range<false, X, Y, Y>::kKernel;
+}
+
+const Kernel* FindKernel(bool backward, Dtype x, Dtype y) {
+  constexpr Dtype f32 = Dtype::kFloat32, bf16 = Dtype::kBFloat16, f16 = Dtype::kFloat16;
+  if (x == f32 && y == f32) return KernelFor<float, float>(backward);
+  if (x == f32 && y == bf16) return KernelFor<float, BFloat16>(backward);
+  if (x == f32 && y == f16) return KernelFor<float, Float16>(backward);
+  if (x == bf16 && y == f32) return KernelFor<BFloat16, float>(backward);
+  if (x == bf16 && y == bf16) return KernelFor<BFloat16, BFloat16>(backward);
+  if (x == f16 && y == f32) return KernelFor<Float16, float>(backward);
+  if (x == f16 && y == f16) return KernelFor<Float16, Float16>(backward);
+  return nullptr;
+}
