@@ -2,6 +2,7 @@
 
 from jmp_rewrite._autocast import autocast
 from jmp_rewrite._devices import preferred_dtype
+from jmp_rewrite._l2_normalize import l2_normalize
 from jmp_rewrite._loss_scaling import (
     DynamicLossScale,
     keep_if_finite,
@@ -20,6 +21,7 @@ __all__ = [
     "enable",
     "full_precision",
     "keep_if_finite",
+    "l2_normalize",
     "loss_scale_state",
     "policy_scope",
     "preferred_dtype",

@@ -44,7 +44,7 @@ def autocast(
 
         >>> import jax.numpy as jnp, jmp_rewrite as amp
         >>> square = amp.autocast(lambda x: x @ x, dtype="bfloat16")
-        >>> square(jnp.full((1, 1), 1.01))
+        >>> square(jnp.array([[1.01]]))
         Array([[1.015625]], dtype=float32)
 
     Args:

@@ -17,7 +17,7 @@ from jmp_rewrite._compat import Atom, Aval, Body, dtype_of
 from jmp_rewrite._rewrite import calls, custom_rules, marks
 from jmp_rewrite._rewrite.casts import cast, float32_product, saturating_cast
 from jmp_rewrite._rewrite.facts import FLOAT32, is_float32
-from jmp_rewrite._rewrite.op_classes import PRODUCTS
+from jmp_rewrite._rewrite.op_classes import KERNELS, PRODUCTS
 from jmp_rewrite._rewrite.plan import Plan, Step
 
 
@@ -144,6 +144,8 @@ def _bind(step: Step, operands: Sequence[Any], half: np.dtype) -> list[Any]:
         if call.bind is None:
             return custom_rules.bind(step, bodies[0], operands, Rewritten)
         return call.bind(bodies, operands)
+    if eqn.primitive.name in KERNELS and step.makes_half[0]:
+        return _compat.bind(eqn, operands, out_dtype=half)
     if not step.runs_in_half:
         return _compat.bind(eqn, operands)
     if eqn.primitive.name not in PRODUCTS:

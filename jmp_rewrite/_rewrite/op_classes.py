@@ -37,6 +37,9 @@ REPEATING = _names("broadcast_in_dim gather tile pvary all_gather all_gather_inv
 # Clear ops in which a rounded key would move other operands' elements.
 SORTS = _names("sort top_k approx_top_k")
 
+# Infer ops that are kernels of their own: they read half operands, and write `out_dtype`.
+KERNELS = _names("l2_normalize l2_normalize_backward")
+
 SUMS = _names("add add_any sub")
 ARITHMETIC = SUMS | _names("mul div neg")
 PERIODIC = _names("sin cos tan sinpi cospi tanpi")
@@ -57,6 +60,6 @@ _ACCUMULATING = _names("""
 OP_CLASSES: dict[str, OpClass] = {
     **dict.fromkeys(PRODUCTS, OpClass.ALLOW),
     **dict.fromkeys(LAYOUT | SELECTIONS | UNFUSED | REPEATING | SORTS, OpClass.CLEAR),
-    **dict.fromkeys(ARITHMETIC | PERIODIC | _ELEMENTWISE, OpClass.INFER),
+    **dict.fromkeys(ARITHMETIC | PERIODIC | KERNELS | _ELEMENTWISE, OpClass.INFER),
     **dict.fromkeys(_EXPONENTIAL | _ACCUMULATING, OpClass.DENY),
 }

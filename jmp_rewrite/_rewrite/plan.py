@@ -23,7 +23,7 @@ from jmp_rewrite._rewrite.facts import (
     analyze,
     is_float32,
 )
-from jmp_rewrite._rewrite.op_classes import PRODUCTS, OpClass
+from jmp_rewrite._rewrite.op_classes import KERNELS, PRODUCTS, OpClass
 from jmp_rewrite._rewrite.uses import Uses
 
 
@@ -122,9 +122,20 @@ class _Planner:
             reads = (True, True) + (False,) * len(reads[2:])  # An int8 operand is cast too.
             if why := self._why_return_float32(eqn):
                 makes, reason = (False,), f"{reason}; returns float32: {why}"
+        elif op.op_class is OpClass.INFER and eqn.primitive.name in KERNELS:
+            return self._kernel(op)
         elif op.op_class is not OpClass.ALLOW and not self._follows_half_operands(op):
             reads, makes = (False,) * len(reads), (False,) * len(makes)
         return Step(eqn, reason, any(reads), reads, makes, makes)
+
+    def _kernel(self, op: Op) -> Step:
+        """XLA cannot fuse a cast into a kernel, so the kernel reads and writes what is stored."""
+        reads, (result,) = tuple(map(self.is_half, op.eqn.invars)), op.eqn.outvars
+        if op.eqn.primitive.name.endswith("_backward"):  # A cotangent has its primal's dtype.
+            half = reads[0]
+        else:
+            half = is_float32(result) and self.uses[result] & uses.READERS == uses.PRODUCT
+        return Step(op.eqn, f"{op.reason}, in one kernel", False, reads, (half,), (half,))
 
     def _why_return_float32(self, eqn: JaxprEqn) -> str | None:
         (result,) = eqn.outvars

@@ -116,6 +116,7 @@ def _operand_uses(analysis: Analysis, op: Op, results: Sequence[Uses]) -> list[U
     else:
         only_products = result & READERS in (PRODUCT, SUMMED, PRODUCT | SUMMED)
         reader = SUMMED if only_products and _is_sum(analysis, eqn) else COMPUTED
+        reader |= STORED if name in ops.KERNELS else 0
         return [
             reader | _stream_use(analysis, eqn, i, result) | _logit_use(analysis, eqn, v, result)
             for i, v in enumerate(eqn.invars)

@@ -1,7 +1,4 @@
-"""Everything that comes from `jax._src` or differs between JAX versions.
-
-When a JAX release breaks the package, this is the file to fix.
-"""
+"""Tracing, reading and binding jaxprs."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar

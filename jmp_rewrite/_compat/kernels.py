@@ -1,0 +1,96 @@
+"""Lowering a primitive to a kernel, and Pallas."""
+
+import contextlib
+import functools
+import importlib.util
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax._src import config, core, dispatch, sharding_impls
+from jax._src.interpreters import batching, mlir
+from jax.extend.backend import get_default_device
+from jax.extend.core import Primitive
+from jax.sharding import AbstractMesh
+
+
+class Target(NamedTuple):
+    device: Any  # Abstract, if the program is for a machine other than this one.
+    is_local: bool  # Shapes are one device's own.
+    can_partition: bool  # `custom_partitioning` works here.
+    for_export: bool
+
+
+def lower_with_devices(primitive: Primitive) -> None:
+    """Compiles eager calls of the primitive, and tells its lowering rules the devices."""
+    primitive.def_impl(functools.partial(dispatch.apply_primitive, primitive))
+    dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def lowering_target(ctx: Any) -> Target:
+    axes = ctx.module_context.axis_context
+    for_export = ctx.module_context.lowering_parameters.for_export
+    if isinstance(axes, sharding_impls.SPMDAxisContext):
+        devices = axes.mesh.devices.ravel() if isinstance(axes.mesh, jax.sharding.Mesh) else []
+        is_local = all(n in axes.manual_axes or size == 1 for n, size in axes.mesh.shape.items())
+        can_partition = False
+    else:
+        devices, is_local = axes.device_assignment or [], axes.num_devices == 1
+        can_partition = bool(devices) and axes.abstract_mesh is not None and not for_export
+    device = devices[0] if len(devices) else get_default_device()
+    abstract = jax.sharding.get_abstract_mesh().abstract_device
+    if abstract is not None and abstract.device_kind != device.device_kind:
+        device = abstract
+    return Target(device, is_local, can_partition, for_export)
+
+
+@contextlib.contextmanager
+def without_mesh_axes(mesh: AbstractMesh) -> Iterator[None]:
+    """Leaves any mesh, but keeps its kind of device, which Pallas reads."""
+    empty = AbstractMesh((), (), abstract_device=mesh.abstract_device)
+    with jax.sharding.use_abstract_mesh(empty), config._check_vma(False):
+        yield
+
+
+def lower_unsharded(fun: Callable[..., Any], ctx: Any, args: Sequence[Any]) -> Any:
+    """Lowers `fun` on types that say nothing of meshes, as a kernel's must."""
+    with without_mesh_axes(jax.sharding.get_abstract_mesh()), warnings.catch_warnings():
+        # Users cannot act on it: when Triton goes, `triton_can_lower` notices.
+        warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
+        avals = [core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
+        return mlir.lower_fun(fun, multiple_results=False)(ctx.replace(avals_in=avals), *args)
+
+
+def batch_first(axis: Any, x: Any, dim: int | None) -> Any:
+    """Moves a batching rule's axis to the front of `x`, or broadcasts `x` along it."""
+    return batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis)
+
+
+def mosaic_architecture() -> tuple[int, int]:
+    """The compute capability that Mosaic GPU would generate code for."""
+    from jax.experimental.mosaic.gpu import core as mosaic_core
+    from jax.experimental.mosaic.gpu import utils
+
+    module: Any = utils if hasattr(utils, "_infer_arch") else mosaic_core  # It moved in JAX 0.11.
+    return module._infer_arch()
+
+
+def mosaic_load(ref: Any, layout: Any) -> Any:
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    index = [()] if "idx" in inspect.signature(plgpu.load).parameters else []  # JAX 0.10.
+    return plgpu.load(ref, *index, layout=layout, optimized=False)
+
+
+def triton_can_lower() -> bool:
+    """Whether this JAX ships Pallas for Triton and, from 0.11, recognizes the GPU."""
+    if importlib.util.find_spec("jax.experimental.pallas.triton") is None:
+        return False
+    from jax.experimental.pallas import triton
+
+    try:
+        return not hasattr(triton, "get_gpu_info") or bool(triton.get_gpu_info())
+    except ValueError:
+        return False
