@@ -55,7 +55,7 @@ def assert_matches_float64(results, x, g, epsilon=1e-12):
 
 @every_pair
 def test_widths_around_each_vector_and_block_size(run, x_dtype, y_dtype):
-    for width in [1, 3, 4, 7, 8, 15, 16, 17, 33, 64, 127, 300, 2048, 2049]:
+    for width in [1, 2, 3, 4, 7, 8, 15, 16, 17, 33, 127, 300, 1024, 1025]:
         x, g = normal((19, width), x_dtype), normal((19, width), y_dtype, seed=1)
         assert_matches_float64(run(x, g), x, g)
 
@@ -82,7 +82,7 @@ def test_epsilon_floors_the_sum_and_its_gradient(run, x_dtype, y_dtype):
 
 @every_pair
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-@pytest.mark.parametrize("width", [3, 17])
+@pytest.mark.parametrize("width", [3, 33])
 def test_nonfinite_values_show_in_their_own_row_only(run, x_dtype, y_dtype, bad, width):
     x, g = normal((19, width), x_dtype), normal((19, width), y_dtype, seed=1)
     x[9] = 0
@@ -114,6 +114,16 @@ def test_results_round_to_nearest_even_and_keep_nan_and_overflow(run, half):
         expected = values.astype(half).astype(F32)
     actual = convert(run, values, half).astype(F32)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-38)
+
+
+def test_bfloat16_throughout_rounds_like_the_conversion(run):
+    # With the floor at 2**20 / 9, the scale is close to 3 / 1024, and many products are ties.
+    x = np.arange(2**16, dtype=np.uint16).view(BF16).reshape(-1, 64)
+    wide, narrow = (run(x, np.zeros(x.shape, dtype), epsilon=2**20 / 9)[0] for dtype in (F32, BF16))
+    floored = ~(abs(x.astype(F32)) > 32).any(1)  # Other rows' sums depend on the order.
+    expected = np.asarray(wide).astype(BF16).astype(F32)
+    np.testing.assert_array_equal(np.asarray(narrow, F32)[floored], expected[floored])
+    np.testing.assert_array_equal(np.isnan(np.asarray(narrow, F32)), np.isnan(expected))
 
 
 def test_concurrent_calls_share_the_pool_and_agree():

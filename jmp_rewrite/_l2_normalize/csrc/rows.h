@@ -1,13 +1,14 @@
 // The maths, written once. Each instruction set includes this file inside its own namespace,
-// after defining the vectors `Floats` and `Bits`, and `Load`, `Store`, `SumLanes` and `Sqrt`.
+// after bfloat16.h and its own `Load`, `Store`, `SumLanes` and `Sqrt`.
 
 constexpr int64_t kLanes = sizeof(Floats) / sizeof(float);
 // Float32 sums move into a double this often, so that error does not grow with the width.
-constexpr int64_t kBlock = 2048;
+constexpr int64_t kBlock = 1024;
 // Narrow rows share one vector square root, in batches small enough to stay in the L1 cache.
 constexpr int64_t kBatchElements = 1024;
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
 
 ALWAYS_INLINE Floats KeepFirst(int64_t count, Floats values) {
   static constexpr int32_t kMask[32] = {-1, -1, -1, -1, -1, -1, -1, -1,
@@ -60,30 +61,37 @@ struct Range {
         out(static_cast<Out*>(call.out)),
         limit(limit) {}
 
-  ALWAYS_INLINE void Accumulate(int64_t i, Floats& xx, Floats& xg) const {
-    const Floats values = Load(x + i);
-    xx += values * values;
-    if constexpr (kBackward) xg += values * Load(g + i);
+  static constexpr bool kInterleaved = std::is_same_v<X, BFloat16> && std::is_same_v<G, BFloat16>;
+
+  template <typename T>
+  static ALWAYS_INLINE Pair LoadPair(const T* from) {
+    if constexpr (kInterleaved) return LoadInterleaved(from);
+    return {Load(from), Load(from + kLanes)};
+  }
+
+  static ALWAYS_INLINE void StorePair(Out* to, Pair pair) {
+    if constexpr (kInterleaved) return StoreInterleaved(to, pair);
+    Store(to, pair.first);
+    Store(to + kLanes, pair.second);
+  }
+
+  ALWAYS_INLINE void AccumulatePair(int64_t i, Floats& xx, Floats& xg) const {
+    const Pair xs = LoadPair(x + i);
+    xx += xs.first * xs.first + xs.second * xs.second;
+    if constexpr (kBackward) {
+      const Pair gs = LoadPair(g + i);
+      xg += xs.first * gs.first + xs.second * gs.second;
+    }
   }
 
   ALWAYS_INLINE void SumBlock(int64_t i, int64_t end, float& xx_sum, float& xg_sum) const {
     Floats xx = {}, xg = {};
-    if (i + 4 * kLanes <= end) {
-      Floats xx1 = {}, xx2 = {}, xx3 = {}, xg1 = {}, xg2 = {}, xg3 = {};  // Hide the latency.
-      for (; i + 4 * kLanes <= end; i += 4 * kLanes) {
-        Accumulate(i, xx, xg);
-        Accumulate(i + kLanes, xx1, xg1);
-        Accumulate(i + 2 * kLanes, xx2, xg2);
-        Accumulate(i + 3 * kLanes, xx3, xg3);
-      }
-      xx = (xx + xx1) + (xx2 + xx3);
-      xg = (xg + xg1) + (xg2 + xg3);
-    }
-    for (; i + kLanes <= end; i += kLanes) Accumulate(i, xx, xg);
-    if (i < end) {
-      const Floats values = KeepFirst(end - i, LoadWithin(x + i, limit - i));
+    for (; i + 2 * kLanes <= end; i += 2 * kLanes) AccumulatePair(i, xx, xg);
+    for (; i < end; i += kLanes) {
+      const int64_t count = end - i < kLanes ? end - i : kLanes;
+      const Floats values = KeepFirst(count, LoadWithin(x + i, limit - i));
       xx += values * values;
-      if constexpr (kBackward) xg += values * KeepFirst(end - i, LoadWithin(g + i, limit - i));
+      if constexpr (kBackward) xg += values * KeepFirst(count, LoadWithin(g + i, limit - i));
     }
     xx_sum = SumLanes(xx);
     xg_sum = kBackward ? SumLanes(xg) : 0;
@@ -105,21 +113,60 @@ struct Range {
     for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
       __builtin_prefetch(x + i + ahead);
       if constexpr (kBackward) __builtin_prefetch(g + i + ahead);
-      WriteVector(i, kLanes, scale, projection);
-      WriteVector(i + kLanes, kLanes, scale, projection);
+      Pair values = LoadPair(x + i);
+      if constexpr (kBackward) {
+        const Pair gs = LoadPair(g + i);
+        values = {gs.first - values.first * projection, gs.second - values.second * projection};
+      }
+      StorePair(out + i, {values.first * scale, values.second * scale});
     }
-    for (; i < end; i += kLanes) WriteVector(i, limit - i, scale, projection);
+    for (; i < end; i += kLanes) {
+      Floats values = LoadWithin(x + i, limit - i);
+      if constexpr (kBackward) values = LoadWithin(g + i, limit - i) - values * projection;
+      StoreWithin(out + i, limit - i, values * scale);
+    }
   }
 
-  ALWAYS_INLINE void WriteVector(int64_t i, int64_t room, float scale, float projection) const {
-    Floats values = LoadWithin(x + i, room);
-    if constexpr (kBackward) values = LoadWithin(g + i, room) - values * projection;
-    StoreWithin(out + i, room, values * scale);
+  // Rows far narrower than a vector go one to a lane. Returns where the full groups end.
+  template <int kWidth>
+  ALWAYS_INLINE int64_t TinyRows(int64_t i, float epsilon) const {
+    for (; i + kWidth * kLanes <= limit; i += kWidth * kLanes) {
+      float xs[kWidth * kLanes], gs[kWidth * kLanes];
+      Floats xx = {}, xg = {};
+      UNROLL for (int j = 0; j < kWidth * kLanes; j += kLanes) {
+        Store(xs + j, Load(x + i + j));
+        if constexpr (kBackward) Store(gs + j, Load(g + i + j));
+      }
+      UNROLL for (int column = 0; column < kWidth; ++column) {
+        Floats x_column = {}, g_column = {};
+        UNROLL for (int row = 0; row < kLanes; ++row) {
+          x_column[row] = xs[row * kWidth + column];
+          if constexpr (kBackward) g_column[row] = gs[row * kWidth + column];
+        }
+        xx += x_column * x_column;
+        if constexpr (kBackward) xg += x_column * g_column;
+      }
+      const Factors factors = RowFactors(xx, xg, epsilon);
+      UNROLL for (int j = 0; j < kWidth * kLanes; j += kLanes) {
+        Floats scale = {}, projection = {}, values = Load(xs + j);
+        UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+          scale[lane] = factors.scale[(j + lane) / kWidth];
+          projection[lane] = factors.projection[(j + lane) / kWidth];
+        }
+        if constexpr (kBackward) values = Load(gs + j) - values * projection;
+        Store(out + i + j, values * scale);
+      }
+    }
+    return i;
   }
 
   static void WholeRows(Call call, int64_t begin, int64_t end) {
     const Range range(call, end);
     const int64_t width = call.width;
+    if (width == 1) begin = range.template TinyRows<1>(begin, call.epsilon);
+    if (width == 2) begin = range.template TinyRows<2>(begin, call.epsilon);
+    if (width == 3) begin = range.template TinyRows<3>(begin, call.epsilon);
+    if (width == 4) begin = range.template TinyRows<4>(begin, call.epsilon);
     const int64_t batch = std::clamp(kBatchElements / width, int64_t{1}, int64_t{kLanes}) * width;
     float xx[kLanes] = {}, xg[kLanes] = {}, scale[kLanes], projection[kLanes];
     for (int64_t first = begin; first < end; first += batch) {
