@@ -1,0 +1,31 @@
+"""The benchmarks' models: float32 code whose blocks are nested `jit` calls.
+
+Each is a frozen dataclass of sizes. The defaults fit an H100 in float32.
+"""
+
+from benchmarks.models.base import Model
+from benchmarks.models.densenet import DenseNet
+from benchmarks.models.gpt import GPT
+from benchmarks.models.llama import Llama
+from benchmarks.models.resnet import ResNet
+from benchmarks.models.revnet import RevNet
+
+__all__ = ["GPT", "MODELS", "TINY", "DenseNet", "Llama", "Model", "ResNet", "RevNet"]
+
+MODELS: dict[str, Model] = {
+    "resnet50": ResNet(),
+    "densenet121": DenseNet(),
+    "revnet56": RevNet(),
+    "gpt": GPT(),
+    "llama": Llama(),
+}
+
+_IMAGES = dict(batch_size=8, image_size=32, classes=10)
+_TEXT = dict(batch_size=2, length=16, vocabulary=64, layers=2, width=32, heads=4)
+TINY: dict[str, Model] = {
+    "resnet50": ResNet(**_IMAGES, depths=(1, 1), width=8),
+    "densenet121": DenseNet(**_IMAGES, depths=(2, 1), growth=4),
+    "revnet56": RevNet(**_IMAGES, depths=(3,), widths=(8,)),
+    "gpt": GPT(**_TEXT),
+    "llama": Llama(**_TEXT, kv_heads=2, hidden=88),
+}

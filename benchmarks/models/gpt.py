@@ -1,0 +1,67 @@
+"""A GPT of GPT-2 small's size, with its layers unrolled and an output layer of its own."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks.models.base import TextModel
+from benchmarks.models.layers import (
+    DType,
+    Initializer,
+    Tree,
+    causal_softmax,
+    dense,
+    embed,
+    layer_norm,
+    linear,
+)
+
+
+def block(params: Tree, x: jax.Array, dtype: DType, heads: int) -> jax.Array:
+    y = layer_norm(params["attention_norm"], x, dtype)
+    q, k, v = (dense(params[name], y, dtype).reshape(*x.shape[:2], heads, -1) for name in "qkv")
+    weights = causal_softmax(jnp.einsum("bqhd,bkhd->bhqk", q / math.sqrt(q.shape[-1]), k))
+    y = jnp.einsum("bhqk,bkhd->bqhd", weights, v).reshape(x.shape)
+    x = x + dense(params["out"], y, dtype)
+    y = jax.nn.gelu(dense(params["up"], layer_norm(params["mlp_norm"], x, dtype), dtype))
+    return x + dense(params["down"], y, dtype)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GPT(TextModel):
+    vocabulary: int = 50_304
+    layers: int = 12
+    width: int = 768
+    heads: int = 12
+    jit_blocks: bool = True
+    checkpoint: bool = False  # Puts each layer under `jax.checkpoint`.
+
+    def build(self, new: Initializer) -> Tree:
+        def layer(width: int) -> Tree:
+            return {
+                **{name: new.norm(width) for name in ("attention_norm", "mlp_norm")},
+                **{name: new.dense(width, width) for name in ("q", "k", "v", "out")},
+                "up": new.dense(width, 4 * width),
+                "down": new.dense(4 * width, width),
+            }
+
+        return {
+            "tokens": new.normal(self.vocabulary, self.width, std=self.width**-0.5),
+            "positions": new.normal(self.length, self.width, std=self.width**-0.5),
+            "layers": [layer(self.width) for _ in range(self.layers)],
+            "norm": new.norm(self.width),
+            "head": new.normal(self.width, self.vocabulary, std=self.width**-0.5),
+        }
+
+    def apply(
+        self, params: Tree, inputs: jax.Array, running: Tree = None, dtype: DType = None
+    ) -> tuple[jax.Array, Tree]:
+        call = jax.jit(block, static_argnums=(2, 3)) if self.jit_blocks else block
+        call = jax.checkpoint(call, static_argnums=(2, 3)) if self.checkpoint else call
+        x = embed(params["tokens"], inputs, dtype)
+        x = x + embed(params["positions"], jnp.arange(self.length), dtype)
+        for layer in params["layers"]:
+            x = call(layer, x, dtype, self.heads)
+        return linear(params["head"], layer_norm(params["norm"], x, dtype), dtype), []
