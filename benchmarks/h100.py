@@ -38,6 +38,13 @@ _DEVICE = {
     "block_dim_limit_z": 2**16 - 1,
     "cuda_compute_capability": "{ major: 9 feature_extension: ACCELERATED_FEATURES }",
 }
+# Skips trial compiles of each fusion and the tuning of its machine code. The kernels and buffers
+# are settled before either.
+_COST_ONLY = {
+    "xla_gpu_experimental_enable_fusion_autotuner": False,
+    "xla_backend_optimization_level": 0,
+    "xla_gpu_disable_gpuasm_optimizations": True,
+}
 _NO_KERNEL = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
 
 
@@ -107,6 +114,11 @@ def cost(compiled: Any) -> Cost:
     computations = {"ENTRY" if entry else name: body for entry, name, body in blocks}
     kernels = list(_kernels(computations, "ENTRY", 1))
     return Cost(compiled.memory_analysis().temp_size_in_bytes, kernels)
+
+
+def cost_of(fun: Callable[..., Any], *args: Any, donate: tuple[int, ...] = ()) -> Cost:
+    """`cost(compile(fun, *args))`, without the work that only improves the machine code."""
+    return cost(compile(fun, *args, donate=donate, **_COST_ONLY))
 
 
 def _instructions(body: str) -> Iterator[tuple[str, list[str], str, list[str], str]]:
