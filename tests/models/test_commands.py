@@ -1,0 +1,54 @@
+"""The benchmarks' commands give complete reports. No test depends on how long a step takes."""
+
+import pytest
+from helpers import products
+
+import jmp_rewrite as amp
+from benchmarks import h100, step_cost, trace_time
+from benchmarks.report import Report
+
+
+def test_step_cost_runs_and_merges(tmp_path, capsys):
+    parts = {("apply", "by-hand"): tmp_path / "a", ("train", "autocast-f16"): tmp_path / "b"}
+    options = ["--tiny", "--models=llama", "--method=run", "--seconds=0.01"]
+    for (mode, variant), path in parts.items():
+        step_cost.main([*options, f"--modes={mode}", f"--variants={variant}", f"--output={path}"])
+    step_cost.main(["--merge", *map(str, parts.values()), f"--output={tmp_path / 'all.json'}"])
+
+    report = Report.load([tmp_path / "all.json"])
+    assert report.source.startswith("Run on")
+    assert list(report.rows) == [("llama", *case) for case in parts]
+    assert all(f["examples_per_second"] > 0 and f["peak_bytes"] > 0 for f in report.rows.values())
+    assert capsys.readouterr().out.endswith(report.table() + "\n")
+    assert (tmp_path / "all.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.skipif(not h100.available(), reason="needs the h100 extra")
+def test_step_cost_labels_compiled_figures(tmp_path):
+    options = ["--tiny", "--models", "gpt", "--modes", "apply", "--variants", "by-hand"]
+    step_cost.main([*options, "--method=compile", f"--output={tmp_path / 'cost.json'}"])
+    report = Report.load([tmp_path / "cost.json"])
+    assert "not run" in report.source
+    assert report.rows["gpt", "apply", "by-hand"]["moved_bytes"] > 0
+
+
+def test_ratios_are_to_the_same_model_cast_by_hand():
+    rows = {
+        ("gpt", "train", "by-hand"): {"temp_bytes": 4},
+        ("gpt", "train", "jmp"): {"temp_bytes": 3},
+        ("gpt", "apply", "jmp"): {"temp_bytes": 1},
+    }
+    assert [Report("", rows).ratio(case, "temp_bytes") for case in rows] == [1, 0.75, None]
+
+
+def test_reports_from_different_sources_do_not_merge(tmp_path):
+    for source in "ab":
+        Report(source).save(tmp_path / source)
+    with pytest.raises(ValueError, match="different sources"):
+        Report.load([tmp_path / "a", tmp_path / "b"])
+
+
+@pytest.mark.parametrize("style", trace_time.STYLES)
+def test_each_traced_program_is_rewritten(style):
+    loss, *args = trace_time.program(style, 2)
+    assert products(amp.autocast(loss, dtype="bfloat16"), *args) == ["bfloat16"] * 17
