@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import jax
-from jax._src import ad_util, core, source_info_util, util
+from jax._src import ad_util, core, sharding_impls, source_info_util, util
 from jax._src.interpreters import ad, mlir
 from jax._src.interpreters import partial_eval as pe
 from jax.extend import linear_util
@@ -52,6 +52,22 @@ def bind(eqn: JaxprEqn, operands: Sequence[Any], **params: Any) -> list[Any]:
     primitive = eqn.primitive
     out = primitive.bind(*operands, **primitive.get_bind_params({**eqn.params, **params}))
     return list(out) if primitive.multiple_results else [out]
+
+
+def is_plain_jit(eqn: JaxprEqn) -> bool:
+    """Whether a `jit` asks for no sharding or layout, so that inlining it loses nothing."""
+    params = eqn.params
+    shardings = (*params["in_shardings"], *params["out_shardings"])
+    return all(isinstance(s, sharding_impls.UnspecifiedValue) for s in shardings) and not any(
+        (*params["in_layouts"], *params["out_layouts"])
+    )
+
+
+def is_opaque_call(eqn: JaxprEqn) -> bool:
+    """Whether an equation runs code of its own, which may have no forward-mode rule."""
+    if "update_jaxpr" in eqn.params:  # A scatter's is only its `+`.
+        return False
+    return eqn.primitive.name == "call_hi_primitive" or any(core.jaxprs_in_params(eqn.params))
 
 
 def is_ref(aval: Aval) -> bool:

@@ -1,29 +1,29 @@
 """Executes a plan: binds each equation again, at the planned dtypes."""
 
-import contextlib
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from jmp_rewrite import _compat
 from jmp_rewrite._compat import Atom, Aval, Body, dtype_of
-from jmp_rewrite._rewrite import calls, custom_rules, marks
+from jmp_rewrite._rewrite import calls, custom_rules, stretches
 from jmp_rewrite._rewrite.casts import cast, float32_product, saturating_cast
 from jmp_rewrite._rewrite.facts import FLOAT32, is_float32
+from jmp_rewrite._rewrite.location import located_at
 from jmp_rewrite._rewrite.op_classes import KERNELS, PRODUCTS
 from jmp_rewrite._rewrite.plan import Plan, Step
+from jmp_rewrite._rewrite.residuals import with_cheap_residuals
 
 
 def emit_function(jaxpr: Jaxpr, plan: Plan, inputs: Sequence[Any]) -> list[Any]:
     """Runs a planned function, and returns outputs of exactly the traced types."""
-    outputs = Rewritten(jaxpr, plan, (False,) * len(jaxpr.outvars))(*inputs)
+    outputs = Rewritten(jaxpr, plan, (False,) * len(jaxpr.outvars), economical=True)(*inputs)
     return [_with_type(x, v.aval) for x, v in zip(outputs, jaxpr.outvars, strict=True)]
 
 
@@ -40,56 +40,50 @@ class Rewritten:
     body: Body
     plan: Plan
     out_half: tuple[bool, ...]
+    economical: bool = False  # It chooses its own residuals. Otherwise its caller or a rule does.
 
     def __call__(self, *operands: Any) -> list[Any]:
         jaxpr, consts = _compat.open_body(self.body)
-        values = _Values(self.plan)
-        values.stored.update(
-            zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *operands], strict=True)
+        half_readers = Counter(
+            v
+            for step in self.plan.steps
+            for v, half in zip(step.eqn.invars, step.reads_half, strict=True)
+            if half and isinstance(v, Var)
         )
-        for step, dead in zip(self.plan.steps, _last_reads(jaxpr), strict=True):
-            with located_at(step.eqn):
-                values.run(step)
-            values.forget(dead)
+        start = functools.partial(_Values, self.plan.half, half_readers)
+        values = start([*jaxpr.constvars, *jaxpr.invars], [*consts, *operands])
+        if not self.economical:
+            values.run(self.plan.steps, keep=jaxpr.outvars)
+        for stretch in stretches.split(jaxpr, self.plan) if self.economical else ():
+            run = _as_function(stretch, start)
+            run = with_cheap_residuals(run) if stretch.economical else run
+            results = run(*(values.stored[v] for v in stretch.inputs))
+            values.stored.update(zip(stretch.outputs, results, strict=True))
+            values.forget(stretch.last_read)
         return list(map(values.read, jaxpr.outvars, self.out_half))
 
     def traced(self) -> Body:
-        return _trace(self.body, self.plan, self.out_half)
+        return _trace(self.body, self.plan, self.out_half, self.economical)
+
+
+def _as_function(stretch: stretches.Stretch, start: Callable[..., "_Values"]) -> Callable[..., Any]:
+    def autocast(*inputs: Any) -> list[Any]:
+        values = start(stretch.inputs, inputs)
+        values.run(stretch.steps, keep=stretch.outputs)
+        return [values.stored[v] for v in stretch.outputs]
+
+    return autocast
 
 
 @_compat.cache_on_jaxpr
-def _trace(body: Body, plan: Plan, out_half: tuple[bool, ...]) -> Body:
+def _trace(body: Body, plan: Plan, out_half: tuple[bool, ...], economical: bool) -> Body:
     inputs = zip(_compat.open_body(body)[0].invars, plan.in_half, strict=True)
     avals = [_in_half(v.aval, plan.half) if half else v.aval for v, half in inputs]
-    return _compat.trace_body(Rewritten(body, plan, out_half), avals, like=body)
+    return _compat.trace_body(Rewritten(body, plan, out_half, economical), avals, like=body)
 
 
 def _in_half(aval: Aval, half: np.dtype) -> Aval:
     return aval.update(dtype=half, weak_type=False)
-
-
-@contextlib.contextmanager
-def located_at(eqn: JaxprEqn) -> Iterator[None]:
-    """Gives new equations the scopes, source line and context of `eqn`."""
-    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    with (
-        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
-        eqn.ctx.manager,
-        marks.stripping(eqn),
-    ):
-        yield
-
-
-def _last_reads(jaxpr: Jaxpr) -> list[list[Var]]:
-    """For each equation, the variables that nothing reads later. Eager calls free them."""
-    last = {v: i for i, eqn in enumerate(jaxpr.eqns) for v in eqn.invars if isinstance(v, Var)}
-    for v in jaxpr.outvars:
-        if isinstance(v, Var):
-            last.pop(v, None)
-    dead: list[list[Var]] = [[] for _ in jaxpr.eqns]
-    for v, i in last.items():
-        dead[i].append(v)
-    return dead
 
 
 class _Values:
@@ -99,16 +93,16 @@ class _Values:
     float32 is shared by all readers, and a cast to half is made again for each.
     """
 
-    def __init__(self, plan: Plan) -> None:
-        self.half = plan.half
-        self.stored: dict[Var, Any] = {}
+    def __init__(
+        self,
+        half: np.dtype,
+        half_readers: Counter[Var],
+        inputs: Sequence[Var],
+        values: Sequence[Any],
+    ) -> None:
+        self.half, self.half_readers = half, half_readers
+        self.stored = dict(zip(inputs, values, strict=True))
         self.widened: dict[Var, Any] = {}
-        self.half_readers = Counter(
-            v
-            for step in plan.steps
-            for v, half in zip(step.eqn.invars, step.reads_half, strict=True)
-            if half and isinstance(v, Var)
-        )
 
     def read(self, atom: Atom, half: bool) -> Any:
         if isinstance(atom, Literal):
@@ -122,12 +116,22 @@ class _Values:
             self.widened[atom] = cast(value, FLOAT32)
         return cast(self.widened[atom], self.half) if half else self.widened[atom]
 
-    def forget(self, variables: Sequence[Var]) -> None:
+    def forget(self, variables: Iterable[Var]) -> None:
         for v in variables:
-            del self.stored[v]
+            self.stored.pop(v, None)
             self.widened.pop(v, None)
 
-    def run(self, step: Step) -> None:
+    def run(self, steps: Sequence[Step], keep: Sequence[Atom]) -> None:
+        """Runs the steps, and drops each value after its last reader, so that eager calls free it."""
+        reads = [[v for v in step.eqn.invars if isinstance(v, Var)] for step in steps]
+        last_reader = {v: i for i, variables in enumerate(reads) for v in variables}
+        last_reader.update({v: len(steps) for v in keep if isinstance(v, Var)})
+        for i, step in enumerate(steps):
+            with located_at(step.eqn):
+                self._step(step)
+            self.forget(v for v in reads[i] if last_reader[v] == i)
+
+    def _step(self, step: Step) -> None:
         results = _bind(step, list(map(self.read, step.eqn.invars, step.reads_half)), self.half)
         store = saturating_cast if step.saturates else cast
         for v, x, half in zip(step.eqn.outvars, results, step.stores_half, strict=True):
@@ -137,8 +141,11 @@ class _Values:
 def _bind(step: Step, operands: Sequence[Any], half: np.dtype) -> list[Any]:
     eqn = step.eqn
     if call := calls.describe(eqn):
+        economical = call.bind is not None and (call.in_memory or not stretches.is_simple(step))
         bodies = [
-            Rewritten(branch.body, plan, step.makes_half if branch.returns else (False,))
+            Rewritten(
+                branch.body, plan, step.makes_half if branch.returns else (False,), economical
+            )
             for branch, plan in zip(call.branches, step.bodies, strict=True)
         ]
         if call.bind is None:

@@ -46,16 +46,28 @@ PERIODIC = _names("sin cos tan sinpi cospi tanpi")
 
 _ELEMENTWISE = _names("""
     abs sign floor ceil round rem fma fmuladd sqrt cbrt tanh logistic erf erfc
-    asin acos atan atan2 asinh eq ne lt le gt ge is_finite argmax argmin
+    one_minus_square asin acos atan atan2 asinh eq ne lt le gt ge is_finite argmax argmin
 """)
 _EXPONENTIAL = _names("""
     exp exp2 expm1 log log2 log1p pow integer_pow square rsqrt sinh cosh acosh atanh erf_inv
-    lgamma digamma polygamma igamma igammac zeta
+    exp2m1 log2p1 lgamma digamma polygamma igamma igammac zeta
 """)
 _ACCUMULATING = _names("""
     reduce_sum reduce_prod reduce_window_sum cumsum cumprod cumlogsumexp select_and_scatter_add
     scatter-add scatter-sub scatter-mul psum psum_invariant reduce_scatter
 """)
+
+# What the choice of residuals assumes of XLA: these ops merge into their readers' kernels,
+FUSIBLE = (
+    (LAYOUT | ARITHMETIC | PERIODIC | _ELEMENTWISE | _EXPONENTIAL)
+    - _names("device_put reshard sharding_constraint layout_constraint argmax argmin")
+) | _names(
+    "select_n max min clamp broadcast_in_dim tile iota and or not concatenate saturating_cast"
+)
+# and these read their operands from memory.
+UNFUSED_READERS = PRODUCTS | KERNELS | _names("select_and_gather_add")
+# Nothing else is ever computed twice.
+RECOMPUTABLE = FUSIBLE | _names("reduce_sum reduce_max reduce_min pvary")
 
 OP_CLASSES: dict[str, OpClass] = {
     **dict.fromkeys(PRODUCTS, OpClass.ALLOW),

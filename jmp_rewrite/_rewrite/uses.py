@@ -110,9 +110,11 @@ def _operand_uses(analysis: Analysis, op: Op, results: Sequence[Uses]) -> list[U
     elif op.op_class is OpClass.ALLOW:
         use = PRODUCT | ELSEWHERE
     elif op.op_class is OpClass.CLEAR and can_follow_operands(analysis, eqn):
-        # An activation such as max(x, 0) is not part of joining a stream.
-        use = result | (ELSEWHERE if name in ops.SELECTIONS - {"select_n"} else 0)
-        use |= STORED if name in ops.UNFUSED else 0
+        use = result | (STORED if name in ops.UNFUSED else 0)
+        if name in ops.SELECTIONS:  # Its result is what reaches memory, so the rounding goes there.
+            use &= ~(STORED | WAITS | SHARED)
+        if name in ops.SELECTIONS - {"select_n"}:  # An activation is not part of joining a stream.
+            use |= ELSEWHERE
     else:
         only_products = result & READERS in (PRODUCT, SUMMED, PRODUCT | SUMMED)
         reader = SUMMED if only_products and _is_sum(analysis, eqn) else COMPUTED

@@ -1,0 +1,231 @@
+"""Cheaper forms of a derivative, which read tensors that the backward pass has anyway."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jmp_rewrite._rewrite.casts import cast
+from jmp_rewrite._rewrite.residuals.graph import (
+    Node,
+    Value,
+    build,
+    is_half,
+    is_widening,
+    needed_for,
+)
+
+_CASTS = ("convert_element_type", "saturating_cast")
+
+
+def apply(outputs: Sequence[Value], tangents: Sequence[Value]) -> None:
+    """Edits the graph of `tangents` in place. That of `outputs` stays as it is."""
+    readers: dict[Value, list[Node | None]] = defaultdict(list)
+    for v in outputs:
+        readers[v].append(None)
+    for node in needed_for(outputs):
+        for v in dict.fromkeys(node.inputs):
+            readers[v].append(node)
+    rebuilt: dict[Value, Value] = {}
+    nodes = needed_for(tangents)
+    for node in nodes:
+        if node.linear:
+            _normalize_in_one_pass(node, readers)
+    nodes = needed_for(tangents)
+    _sum_bias_gradients_from_half([node for node in nodes if node.linear], tangents)
+    for node in nodes:
+        if node.name == "mul" and node.linear:
+            # A factor's rounding error stays relative, which is not so for other operands.
+            for i, v in enumerate(node.inputs):
+                if not v.linear and v.node:
+                    if v not in rebuilt:
+                        rebuilt[v] = _from_half(v, readers) or v
+                    node.inputs[i] = rebuilt[v]
+        elif node.name == "gather" and node.linear:
+            _pick_with_a_mask(node)
+        elif node.name == "gt":
+            _mask_from_result(node, readers)
+
+
+def _half_copy(value: Value, readers: dict[Value, list[Any]]) -> Value | None:
+    """The half value that is all that the forward pass makes of `value`."""
+    if is_half(value):
+        return value
+    if len(readers[value]) != 1 or (reader := readers[value][0]) is None:
+        return None
+    return reader.outputs[0] if reader.name in _CASTS and is_half(reader.outputs[0]) else None
+
+
+def _from_half(value: Value, readers: dict[Value, list[Any]]) -> Value | None:
+    half = _half_copy(value, readers)
+    if half is None or half is value or half.node is None:
+        return None
+    widen = lambda x: cast(x, value.dtype, value.aval.weak_type)
+    return half.node.derive("convert_element_type", widen, [half], value.aval)
+
+
+def _normalize_in_one_pass(node: Node, readers: dict[Value, list[Any]]) -> None:
+    """Finds the derivative of `y = e / sum(e)` with `e = exp(x)`, and states it in `y` alone.
+
+    JAX's own form may read `e`, which no product saves, and XLA makes two passes of it.
+    """
+    found = _softmax_by_rule(node) or _softmax_by_chain_rule(node, readers)
+    if found:
+        y, tangent, axes = found
+        node.name, node.inputs = "softmax_tangent", [_from_half(y, readers) or y, tangent]
+        node.run = lambda args: jax.linear_transpose(
+            functools.partial(_softmax_pullback, args[0], axes), args[1]
+        )(args[1])
+
+
+def _softmax_pullback(y: Any, axes: tuple[int, ...], cotangent: Any) -> Any:
+    weighted = y * cotangent
+    # This is the total, in the one shape that XLA fuses with a reduction: `a - sum(a)`.
+    total = weighted - (weighted - weighted.sum(axes, keepdims=True))
+    return weighted - y * total
+
+
+def _softmax_by_rule(node: Node) -> tuple[Value, Value, tuple[int, ...]] | None:
+    """Matches `y * (t - sum(y * t))`."""
+    y, centered = _factors(node.outputs[0])
+    if y is None or not centered.node or centered.node.name != "sub":
+        return None
+    tangent, total = centered.node.inputs
+    summed, axes = _summed(total)
+    same = summed and _factors(summed) == (y, tangent) and y.aval == node.outputs[0].aval
+    return (y, tangent, axes) if same and tangent.aval == y.aval else None
+
+
+def _softmax_by_chain_rule(
+    node: Node, readers: dict[Value, list[Any]]
+) -> tuple[Value, Value, tuple[int, ...]] | None:
+    """Matches the quotient rule, `t * e / s + ...`, where `s = sum(e)` and `e = exp(x)`."""
+    first = node.inputs[0].node if node.name == "add_any" else None
+    if first is None or first.name != "div" or first.eqn.source_info != node.eqn.source_info:
+        return None
+    (e, tangent), divisor = _factors(first.inputs[0]), first.inputs[1]
+    summed, axes = _summed(divisor)
+    if e is None or e.made_by != "exp" or summed is not e:
+        return None
+    for reader in readers[e]:
+        if reader and reader.name == "div" and reader.inputs == [e, divisor]:
+            if reader.eqn.source_info == node.eqn.source_info:  # Not another quotient's rule.
+                return reader.outputs[0], tangent, axes
+    return None
+
+
+def _factors(value: Value) -> tuple[Value | None, Value]:
+    """The known and the linear factor of a linear product."""
+    if value.node is None or value.node.name != "mul" or not value.linear:
+        return None, value
+    known, linear = sorted(value.node.inputs, key=lambda v: v.linear)
+    return known, linear
+
+
+def _summed(value: Value) -> tuple[Value | None, tuple[int, ...]]:
+    """The `x` and `axes` of `x.sum(axes, keepdims=True)`."""
+    total = value.node and value.node.name == "broadcast_in_dim" and value.node.inputs[0].node
+    if not total or total.name != "reduce_sum":
+        return None, ()
+    (x,), axes = total.inputs, tuple(total.eqn.params["axes"])
+    kept = tuple(a for a in range(x.aval.ndim) if a not in axes)
+    in_place = (
+        value.aval.ndim == x.aval.ndim and value.node.eqn.params["broadcast_dimensions"] == kept
+    )
+    return (x, axes) if in_place else (None, ())
+
+
+def _mask_from_result(node: Node, readers: dict[Value, list[Any]]) -> None:
+    """`x > 0` is `relu(x) > 0`, and the next product saves `relu(x)`."""
+    x, threshold = node.inputs
+    if not _is_zero(threshold):
+        return
+    for reader in readers[x]:
+        if reader and _is_relu(reader):
+            result = _half_copy(reader.outputs[0], readers) or reader.outputs[0]
+            node.inputs, node.run = [result], lambda args: [args[0] > 0]
+
+
+def _is_relu(node: Node) -> bool:
+    if node.name != "custom_jvp_call" or len(node.inputs) != 1 or len(node.outputs) != 1:
+        return False
+    x = Value(node.inputs[0].aval)
+    (result,) = build(node.eqn.params["call_jaxpr"], [x])
+    while result.node and result.node.name in _CASTS:
+        result = result.node.inputs[0]
+    if result.node is None or result.node.name != "max":
+        return False
+    return any(v is x for v in result.node.inputs) and any(map(_is_zero, result.node.inputs))
+
+
+def _is_zero(value: Value) -> bool:
+    while value.node and value.node.name == "convert_element_type":
+        value = value.node.inputs[0]
+    return value.constant is not None and np.ndim(value.constant) == 0 and value.constant == 0
+
+
+def _sum_bias_gradients_from_half(nodes: Sequence[Node], tangents: Sequence[Value]) -> None:
+    """In `product + bias`, makes the bias read the half cotangent that the product needs.
+
+    The sum stays float32. Otherwise XLA writes the cotangent in float32 for its two readers. A
+    cotangent that has not been half before, like the loss's own, is left unrounded.
+    """
+    never_half = {v for v in tangents if not is_half(v)}
+    for node in reversed(nodes):
+        if not never_half.isdisjoint(node.outputs):
+            never_half.update(v for v in node.inputs if not is_half(v))
+    for node in nodes:
+        if node.name != "add" or node.outputs[0] in never_half:
+            continue
+        small, large = sorted(node.inputs, key=lambda v: v.size)
+        if small.linear and small.size < large.size and (half := _widened_from(large)):
+            node.run = functools.partial(_through_half, node.run, half)
+
+
+def _widened_from(value: Value) -> Any:
+    """The half dtype of the products whose sum is `value`, if that is what it is."""
+    if value.node and value.node.name == "add":
+        first, second = (is_widening(v) and _widened_from(v) for v in value.node.inputs)
+        return first and second
+    return value.node and is_widening(value) and value.node.inputs[0].dtype.name
+
+
+def _through_half(run: Callable[..., Any], half: str, args: Sequence[Any]) -> list[Any]:
+    (result,) = run(args)
+    return [cast(lax.optimization_barrier(cast(result, jnp.dtype(half))), result.dtype)]
+
+
+def _pick_with_a_mask(node: Node) -> None:
+    """Picks one element of each row with a masked sum, as when a loss picks the label's logit.
+
+    A gather's transpose is a scatter into a full-size array of zeros. A mask's transpose fuses.
+    """
+    operand, indices = node.inputs
+    dims, aval = node.eqn.params["dimension_numbers"], node.outputs[0].aval
+    batch = tuple(a for a in range(operand.aval.ndim) if a not in dims.start_index_map)
+    rows = tuple(operand.aval.shape[a] for a in batch)
+    if (
+        len(dims.start_index_map) != 1
+        or dims.collapsed_slice_dims != dims.start_index_map
+        or dims.operand_batching_dims != batch
+        or sorted(dims.start_indices_batching_dims) != list(dims.start_indices_batching_dims)
+        or math.prod(indices.aval.shape) != math.prod(rows)
+        or any(part for v in node.inputs for part in v.aval.sharding.spec.partitions)
+    ):
+        return
+    (axis,) = dims.start_index_map
+    drops = node.eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+
+    def pick(args: Sequence[Any]) -> list[Any]:
+        tangent, index = args[0], jnp.expand_dims(args[1].reshape(rows), axis).astype(int)
+        index = index if drops else jnp.clip(index, 0, tangent.shape[axis] - 1)
+        chosen = lax.broadcasted_iota(index.dtype, tangent.shape, axis) == index
+        return [jnp.where(chosen, tangent, 0).sum(axis).reshape(aval.shape)]
+
+    node.run = pick
