@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import jax
-from jax._src import ad_util, core, sharding_impls, source_info_util, util
+from jax._src import ad_util, config, core, sharding_impls, source_info_util, util
 from jax._src.interpreters import ad, mlir
 from jax._src.interpreters import partial_eval as pe
 from jax.extend import linear_util
@@ -52,6 +52,12 @@ def bind(eqn: JaxprEqn, operands: Sequence[Any], **params: Any) -> list[Any]:
     primitive = eqn.primitive
     out = primitive.bind(*operands, **primitive.get_bind_params({**eqn.params, **params}))
     return list(out) if primitive.multiple_results else [out]
+
+
+def checkpoint(fun: Callable[..., Any], *args: Any, prevent_cse: bool) -> Any:
+    """Calls `jax.checkpoint(fun)` in the form that can be transposed, whatever the flags say."""
+    with config.remat3(False):
+        return jax.checkpoint(fun, prevent_cse=prevent_cse)(*args)
 
 
 def is_plain_jit(eqn: JaxprEqn) -> bool:

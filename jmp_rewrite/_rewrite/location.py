@@ -12,7 +12,7 @@ from jmp_rewrite._rewrite import marks
 
 @contextlib.contextmanager
 def located_at(eqn: JaxprEqn, scopes: Any = None) -> Iterator[None]:
-    """Gives new equations the source line and context of `eqn`, and its scopes or the given ones."""
+    """Gives new equations the source line and context of `eqn`, and its scopes or others."""
     scopes = eqn.source_info.name_stack if scopes is None else scopes
     names = source_info_util.current_name_stack() + scopes
     with (

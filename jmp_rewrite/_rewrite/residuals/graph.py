@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +12,6 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jmp_rewrite import _compat
 from jmp_rewrite._compat import Aval
-from jmp_rewrite._rewrite.location import located_at
 
 _SYMBOLIC_SIZE = 128  # Any large value ranks tensors the same way.
 
@@ -49,16 +49,19 @@ class Node:
     run: Callable[[Sequence[Any]], Sequence[Any]]
     eqn: JaxprEqn
     scopes: Any
+    edits: tuple[Hashable, ...] = ()  # How `run` differs from `eqn`.
+    order: int = dataclasses.field(default_factory=itertools.count().__next__)
 
     @property
     def linear(self) -> bool:
         return self.outputs[0].linear
 
-    def derive(self, name: str, fun: Callable[..., Any], inputs: list[Value], aval: Aval) -> Value:
-        """A new value, `fun(*inputs)`, with this node's source line."""
-        node = Node(name, inputs, [], lambda args: [fun(*args)], self.eqn, self.scopes)
-        node.outputs.append(Value(aval, node, any(v.linear for v in inputs)))
-        return node.outputs[0]
+    def edit(
+        self, how: Hashable, run: Callable[..., Any], inputs: list[Value] | None = None
+    ) -> None:
+        """Computes the same outputs another way. `how` must tell that way from any other."""
+        self.edits, self.run = (*self.edits, how), run
+        self.inputs = self.inputs if inputs is None else inputs
 
 
 def build(jaxpr: Jaxpr, inputs: Sequence[Value]) -> list[Value]:
@@ -125,21 +128,3 @@ def needed_for(outputs: Iterable[Value], given: Container[Value] = ()) -> list[N
             pending.append((node, True))
             pending += [(v.node, False) for v in reversed(node.inputs) if v not in given]
     return order  # type: ignore[return-value]
-
-
-def evaluate(outputs: Sequence[Value], given: dict[Value, Any]) -> list[Any]:
-    env = dict(given)
-
-    def read(value: Value) -> Any:
-        return env[value] if value.constant is None else value.constant
-
-    nodes = needed_for(outputs, given)
-    last_reader: dict[Value, Any] = {v: node for node in nodes for v in node.inputs}
-    last_reader.update(dict.fromkeys(outputs))
-    for node in nodes:
-        with located_at(node.eqn, node.scopes):
-            env.update(zip(node.outputs, node.run(list(map(read, node.inputs))), strict=True))
-        for v in node.inputs:
-            if last_reader[v] is node:
-                env.pop(v, None)
-    return list(map(read, outputs))

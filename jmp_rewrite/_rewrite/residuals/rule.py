@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jmp_rewrite import _compat
 from jmp_rewrite._rewrite.op_classes import UNFUSED_READERS
-from jmp_rewrite._rewrite.residuals import cut, graph, shortcuts
+from jmp_rewrite._rewrite.residuals import cut, graph, replay, shortcuts
 from jmp_rewrite._rewrite.residuals.graph import Node, Value
 
 _Flat = Callable[..., list[Any]]
@@ -71,16 +71,16 @@ def _save_and_recompute(
             _recompute_just_in_time(node, saved)
     # Without a barrier, XLA would merge the recomputation with the forward pass again.
     hidden = _recomputed_from(tangents, saved)
-    results = graph.evaluate([*outputs, *in_order], given)
+    results = replay.evaluate([*outputs, *in_order], given)
     linear = [v for v in given if v.linear]
 
-    @functools.partial(jax.checkpoint, prevent_cse=False)
     def derivative(residuals: list[Any], in_tangents: list[Any]) -> list[Any]:
         env = dict(zip([*in_order, *linear], [*residuals, *in_tangents], strict=True))
         env.update({v: lax.optimization_barrier(env[v]) for v in in_order if v in hidden})
-        return graph.evaluate(tangents, env)
+        return replay.evaluate(tangents, env)
 
-    return results[: len(outputs)], derivative(results[len(outputs) :], [given[v] for v in linear])
+    arguments = results[len(outputs) :], [given[v] for v in linear]
+    return results[: len(outputs)], _compat.checkpoint(derivative, *arguments, prevent_cse=False)
 
 
 def _recomputed_from(tangents: list[Value], saved: set[Value]) -> set[Value]:
@@ -97,16 +97,21 @@ def _recompute_just_in_time(node: Node, saved: set[Value]) -> None:
     steps = graph.needed_for([v for v in node.inputs if not v.linear], saved)
     if all(step.name in cut.VIEWS for step in steps):
         return
-    inner = dataclasses.replace(node, scopes=node.scopes[:0])
-    inner.outputs = [Value(v.aval, inner, linear=True) for v in node.outputs]
-    reads = [v for step in (*steps, node) for v in step.inputs]
+    # They take the product's scopes. Other readers keep the originals.
+    copies: dict[Value, Value] = {}
+    inner = [dataclasses.replace(step, scopes=node.scopes[:0]) for step in (*steps, node)]
+    for copy in inner:
+        copy.inputs = [copies.get(v, v) for v in copy.inputs]
+        copies.update({v: Value(v.aval, copy, v.linear) for v in copy.outputs})
+        copy.outputs = [copies[v] for v in copy.outputs]
+    reads = (v for step in inner for v in step.inputs)
     sources = list(dict.fromkeys(v for v in reads if v.linear or v in saved))
 
-    @jax.checkpoint
     def run(args: Sequence[Any]) -> list[Any]:
-        return graph.evaluate(inner.outputs, dict(zip(sources, args, strict=True)))
+        return replay.evaluate(inner[-1].outputs, dict(zip(sources, args, strict=True)))
 
-    node.inputs, node.run = sources, run
+    checkpointed = functools.partial(_compat.checkpoint, run, prevent_cse=True)
+    node.edit(replay.signature(inner, sources), checkpointed, sources)
 
 
 def _round_like_the_backward_pass(outputs: list[Value], saved: set[Value]) -> None:
@@ -117,7 +122,7 @@ def _round_like_the_backward_pass(outputs: list[Value], saved: set[Value]) -> No
     for node in graph.needed_for(outputs):
         if graph.is_widening(node.outputs[0]) and node.inputs[0] in saved:
             bits = jnp.finfo(node.inputs[0].dtype).nmant
-            node.run = functools.partial(_widen_rounded, node.run, bits)
+            node.edit("rounded", functools.partial(_widen_rounded, node.run, bits))
 
 
 def _widen_rounded(widen: Callable[..., Any], bits: int, args: Sequence[Any]) -> list[Any]:

@@ -1,5 +1,6 @@
 """Cheaper forms of a derivative, which read tensors that the backward pass has anyway."""
 
+import dataclasses
 import functools
 import math
 from collections import defaultdict
@@ -66,8 +67,10 @@ def _from_half(value: Value, readers: dict[Value, list[Any]]) -> Value | None:
     half = _half_copy(value, readers)
     if half is None or half is value or half.node is None:
         return None
-    widen = lambda x: cast(x, value.dtype, value.aval.weak_type)
-    return half.node.derive("convert_element_type", widen, [half], value.aval)
+    node = dataclasses.replace(half.node, name="convert_element_type")
+    node.edit(value.aval, lambda args: [cast(args[0], value.dtype, value.aval.weak_type)], [half])
+    node.outputs = [Value(value.aval, node)]
+    return node.outputs[0]
 
 
 def _normalize_in_one_pass(node: Node, readers: dict[Value, list[Any]]) -> None:
@@ -78,10 +81,13 @@ def _normalize_in_one_pass(node: Node, readers: dict[Value, list[Any]]) -> None:
     found = _softmax_by_rule(node) or _softmax_by_chain_rule(node, readers)
     if found:
         y, tangent, axes = found
-        node.name, node.inputs = "softmax_tangent", [_from_half(y, readers) or y, tangent]
-        node.run = lambda args: jax.linear_transpose(
-            functools.partial(_softmax_pullback, args[0], axes), args[1]
-        )(args[1])
+
+        def run(args: Sequence[Any]) -> Any:
+            pullback = functools.partial(_softmax_pullback, args[0], axes)
+            return jax.linear_transpose(pullback, args[1])(args[1])
+
+        node.name = "softmax_tangent"
+        node.edit(("softmax", axes), run, [_from_half(y, readers) or y, tangent])
 
 
 def _softmax_pullback(y: Any, axes: tuple[int, ...], cotangent: Any) -> Any:
@@ -149,7 +155,7 @@ def _mask_from_result(node: Node, readers: dict[Value, list[Any]]) -> None:
     for reader in readers[x]:
         if reader and _is_relu(reader):
             result = _half_copy(reader.outputs[0], readers) or reader.outputs[0]
-            node.inputs, node.run = [result], lambda args: [args[0] > 0]
+            node.edit("relu mask", lambda args: [args[0] > 0], [result])
 
 
 def _is_relu(node: Node) -> bool:
@@ -185,7 +191,7 @@ def _sum_bias_gradients_from_half(nodes: Sequence[Node], tangents: Sequence[Valu
             continue
         small, large = sorted(node.inputs, key=lambda v: v.size)
         if small.linear and small.size < large.size and (half := _widened_from(large)):
-            node.run = functools.partial(_through_half, node.run, half)
+            node.edit(half, functools.partial(_through_half, node.run, half))
 
 
 def _widened_from(value: Value) -> Any:
@@ -228,4 +234,4 @@ def _pick_with_a_mask(node: Node) -> None:
         chosen = lax.broadcasted_iota(index.dtype, tangent.shape, axis) == index
         return [jnp.where(chosen, tangent, 0).sum(axis).reshape(aval.shape)]
 
-    node.run = pick
+    node.edit("masked sum", pick)
