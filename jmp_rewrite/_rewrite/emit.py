@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jmp_rewrite import _compat
 from jmp_rewrite._compat import Atom, Aval, Body, dtype_of
@@ -19,6 +19,8 @@ from jmp_rewrite._rewrite.location import located_at
 from jmp_rewrite._rewrite.op_classes import KERNELS, PRODUCTS
 from jmp_rewrite._rewrite.plan import Plan, Step
 from jmp_rewrite._rewrite.residuals import with_cheap_residuals
+from jmp_rewrite._rewrite.stretches import Stretch
+from jmp_rewrite._rewrite.values import Values
 
 
 def emit_function(jaxpr: Jaxpr, plan: Plan, inputs: Sequence[Any]) -> list[Any]:
@@ -44,35 +46,15 @@ class Rewritten:
 
     def __call__(self, *operands: Any) -> list[Any]:
         jaxpr, consts = _compat.open_body(self.body)
-        half_readers = Counter(
-            v
-            for step in self.plan.steps
-            for v, half in zip(step.eqn.invars, step.reads_half, strict=True)
-            if half and isinstance(v, Var)
-        )
-        start = functools.partial(_Values, self.plan.half, half_readers)
-        values = start([*jaxpr.constvars, *jaxpr.invars], [*consts, *operands])
+        inputs = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *operands], strict=True))
         if not self.economical:
-            values.run(self.plan.steps, keep=jaxpr.outvars)
-        for stretch in stretches.split(jaxpr, self.plan) if self.economical else ():
-            run = _as_function(stretch, start)
-            run = with_cheap_residuals(run) if stretch.economical else run
-            results = run(*(values.stored[v] for v in stretch.inputs))
-            values.stored.update(zip(stretch.outputs, results, strict=True))
-            values.forget(stretch.last_read)
+            values = _run_steps(self.plan.steps, self.plan.half, inputs, jaxpr.outvars, False)
+        else:
+            values = _run_stretches(stretches.split(jaxpr, self.plan), self.plan.half, inputs)
         return list(map(values.read, jaxpr.outvars, self.out_half))
 
     def traced(self) -> Body:
         return _trace(self.body, self.plan, self.out_half, self.economical)
-
-
-def _as_function(stretch: stretches.Stretch, start: Callable[..., "_Values"]) -> Callable[..., Any]:
-    def autocast(*inputs: Any) -> list[Any]:
-        values = start(stretch.inputs, inputs)
-        values.run(stretch.steps, keep=stretch.outputs)
-        return [values.stored[v] for v in stretch.outputs]
-
-    return autocast
 
 
 @_compat.cache_on_jaxpr
@@ -86,62 +68,52 @@ def _in_half(aval: Aval, half: np.dtype) -> Aval:
     return aval.update(dtype=half, weak_type=False)
 
 
-class _Values:
-    """The rewritten program's values.
-
-    Casts are placed so that the gradients from a value's readers add up in float32: a cast to
-    float32 is shared by all readers, and a cast to half is made again for each.
-    """
-
-    def __init__(
-        self,
-        half: np.dtype,
-        half_readers: Counter[Var],
-        inputs: Sequence[Var],
-        values: Sequence[Any],
-    ) -> None:
-        self.half, self.half_readers = half, half_readers
-        self.stored = dict(zip(inputs, values, strict=True))
-        self.widened: dict[Var, Any] = {}
-
-    def read(self, atom: Atom, half: bool) -> Any:
-        if isinstance(atom, Literal):
-            return cast(atom.val, self.half) if half else atom.val
-        value = self.stored[atom]
-        if not is_float32(atom) or value.dtype != self.half:
-            return cast(value, self.half) if half and value.dtype != self.half else value
-        if half and self.half_readers[atom] <= 2:
-            return value
-        if atom not in self.widened:
-            self.widened[atom] = cast(value, FLOAT32)
-        return cast(self.widened[atom], self.half) if half else self.widened[atom]
-
-    def forget(self, variables: Iterable[Var]) -> None:
-        for v in variables:
-            self.stored.pop(v, None)
-            self.widened.pop(v, None)
-
-    def run(self, steps: Sequence[Step], keep: Sequence[Atom]) -> None:
-        """Runs the steps, and drops each value after its last reader, so that eager calls free it."""
-        reads = [[v for v in step.eqn.invars if isinstance(v, Var)] for step in steps]
-        last_reader = {v: i for i, variables in enumerate(reads) for v in variables}
-        last_reader.update({v: len(steps) for v in keep if isinstance(v, Var)})
-        for i, step in enumerate(steps):
-            with located_at(step.eqn):
-                self._step(step)
-            self.forget(v for v in reads[i] if last_reader[v] == i)
-
-    def _step(self, step: Step) -> None:
-        results = _bind(step, list(map(self.read, step.eqn.invars, step.reads_half)), self.half)
-        store = saturating_cast if step.saturates else cast
-        for v, x, half in zip(step.eqn.outvars, results, step.stores_half, strict=True):
-            self.stored[v] = store(x, self.half) if half and x.dtype != self.half else x
+def _run_stretches(parts: Sequence[Stretch], half: np.dtype, inputs: dict[Var, Any]) -> Values:
+    values = Values(half, inputs, (v for stretch in parts for v in stretch.inputs))
+    for stretch in parts:
+        run = _as_function(stretch, half)
+        results = run(*(values.read(v, values.is_narrowed(v)) for v in stretch.inputs))
+        values.stored.update(zip(stretch.outputs, results, strict=True))
+        values.forget(stretch.last_read)
+    return values
 
 
-def _bind(step: Step, operands: Sequence[Any], half: np.dtype) -> list[Any]:
+def _as_function(stretch: Stretch, half: np.dtype) -> Callable[..., list[Any]]:
+    def autocast(*operands: Any) -> list[Any]:
+        given = dict(zip(stretch.inputs, operands, strict=True))
+        made = _run_steps(stretch.steps, half, given, stretch.outputs, not stretch.simple)
+        return [made.stored[v] for v in stretch.outputs]
+
+    return with_cheap_residuals(autocast) if stretch.simple and stretch.outputs else autocast
+
+
+def _run_steps(
+    steps: Sequence[Step],
+    half: np.dtype,
+    inputs: dict[Var, Any],
+    outputs: Sequence[Atom],
+    economical_calls: bool,
+) -> Values:
+    half_reads = (v for s in steps for v in itertools.compress(s.eqn.invars, s.reads_half))
+    values = Values(half, inputs, half_reads)
+    reads = [[v for v in step.eqn.invars if isinstance(v, Var)] for step in steps]
+    last_reader = {v: i for i, variables in enumerate(reads) for v in variables}
+    last_reader.update({v: len(steps) for v in outputs if isinstance(v, Var)})
+    for i, step in enumerate(steps):
+        with located_at(step.eqn):
+            operands = list(map(values.read, step.eqn.invars, step.reads_half))
+            results = _bind(step, operands, half, economical_calls)
+            store = saturating_cast if step.saturates else cast
+            for v, x, in_half in zip(step.eqn.outvars, results, step.stores_half, strict=True):
+                values.stored[v] = store(x, half) if in_half and x.dtype != half else x
+        values.forget(v for v in reads[i] if last_reader[v] == i)
+    return values
+
+
+def _bind(step: Step, operands: Sequence[Any], half: np.dtype, economical: bool) -> list[Any]:
     eqn = step.eqn
     if call := calls.describe(eqn):
-        economical = call.bind is not None and (call.in_memory or not stretches.is_simple(step))
+        economical = economical and call.bind is not None
         bodies = [
             Rewritten(
                 branch.body, plan, step.makes_half if branch.returns else (False,), economical

@@ -111,11 +111,17 @@ def _softmax_by_rule(node: Node) -> tuple[Value, Value, tuple[int, ...]] | None:
 def _softmax_by_chain_rule(
     node: Node, readers: dict[Value, list[Any]]
 ) -> tuple[Value, Value, tuple[int, ...]] | None:
-    """Matches the quotient rule, `t * e / s + ...`, where `s = sum(e)` and `e = exp(x)`."""
-    first = node.inputs[0].node if node.name == "add_any" else None
-    if first is None or first.name != "div" or first.eqn.source_info != node.eqn.source_info:
+    """Matches the quotient rule for `e / s`, where `s = sum(e)` and `e = exp(x)`.
+
+    JAX writes it as `de / s + ...` or, in later releases, as `(de - ...) / s`.
+    """
+    first = node.inputs[0].node if node.name in ("add_any", "div") else None
+    if first is None or (node.name, first.name) not in (("add_any", "div"), ("div", "sub")):
         return None
-    (e, tangent), divisor = _factors(first.inputs[0]), first.inputs[1]
+    if first.eqn.source_info != node.eqn.source_info:
+        return None
+    e, tangent = _factors(first.inputs[0])
+    divisor = (node if node.name == "div" else first).inputs[1]
     summed, axes = _summed(divisor)
     if e is None or e.made_by != "exp" or summed is not e:
         return None
