@@ -103,11 +103,15 @@ def _run_steps(
         with located_at(step.eqn):
             operands = list(map(values.read, step.eqn.invars, step.reads_half))
             results = _bind(step, operands, half, economical_calls)
-            store = saturating_cast if step.saturates else cast
             for v, x, in_half in zip(step.eqn.outvars, results, step.stores_half, strict=True):
-                values.stored[v] = store(x, half) if in_half and x.dtype != half else x
+                values.stored[v] = _store(step, x, half) if in_half and x.dtype != half else x
         values.forget(v for v in reads[i] if last_reader[v] == i)
     return values
+
+
+def _store(step: Step, x: Any, half: np.dtype) -> Any:
+    x = saturating_cast(x, half) if step.saturates else cast(x, half)
+    return jax.lax.optimization_barrier(x) if step.pins else x
 
 
 def _bind(step: Step, operands: Sequence[Any], half: np.dtype, economical: bool) -> list[Any]:

@@ -46,6 +46,7 @@ class Step(NamedTuple):
     makes_half: tuple[bool, ...]  # For each result, as the op returns it.
     stores_half: tuple[bool, ...]  # For each result, as readers get it.
     saturates: bool = False  # Storing clamps finite values to half's range.
+    pins: bool = False  # XLA must not skip the store and hold the result in float32.
     bodies: tuple["Plan", ...] = ()
     context: Context | None = None  # Of a custom derivative's primal.
 
@@ -193,12 +194,13 @@ class _Planner:
         return step._replace(
             reason=f"{step.reason}; stored in half: {next(iter(reasons.values()))}",
             stores_half=tuple(half or v in reasons for v, half in results),
+            pins=any(_is_stream(self.uses[v]) for v in reasons),
             saturates=_MASKS_SATURATE in reasons.values(),
         )
 
     def _why_store(self, v: Var) -> str | None:
         use, fact = self.uses[v], self.analysis.fact(v)
-        in_memory = use & uses.STORED or (use & uses.WAITS and use & uses.SHARED)
+        in_memory = use & uses.STORED or _is_stream(use)
         if not in_memory or use & uses.EXACT or not is_float32(v):
             return None
         if _why_unrounded(use):
@@ -217,6 +219,11 @@ class _Planner:
 
 # bfloat16 holds all of float32's range but the very ends, which is where masks are.
 _MASKS_SATURATE = "its full-size inputs were"
+
+
+def _is_stream(use: Uses) -> bool:
+    """Whether a value is read at once, and added to or computed with again after a product."""
+    return bool(use & uses.WAITS and use & uses.SHARED and use & (uses.SUMMED | uses.COMPUTED))
 
 
 def _why_unrounded(use: Uses) -> str | None:

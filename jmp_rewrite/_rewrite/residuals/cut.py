@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 from scipy.sparse import csgraph, csr_array
 
 from jmp_rewrite._rewrite import op_classes as ops
-from jmp_rewrite._rewrite.residuals.graph import Node, Value, is_widening, needed_for
+from jmp_rewrite._rewrite.residuals.graph import Node, Value, is_half, is_widening, needed_for
 
 VIEWS = {"reshape", "squeeze", "stop_gradient"}
 
@@ -42,7 +42,7 @@ def choose_saved(outputs: Sequence[Value], tangents: Sequence[Value]) -> list[Va
         return []
     forward = needed_for(outputs)
     operands = {_viewed(v) for n in linear if n.name in ops.UNFUSED_READERS for v in n.inputs}
-    costs = _costs(residuals, _in_memory(forward, outputs), operands)
+    costs = _costs(residuals, _in_memory(forward, outputs), operands, set(filter(is_half, outputs)))
     saved = _minimum_cut(costs, residuals)
 
     products = (node for node in forward if _holds_product(node))
@@ -77,10 +77,10 @@ def _in_memory(forward: Sequence[Node], outputs: Sequence[Value]) -> set[Value]:
 
 
 def _costs(
-    residuals: Sequence[Value], in_memory: set[Value], operands: set[Value]
+    residuals: Sequence[Value], in_memory: set[Value], operands: set[Value], held: set[Value]
 ) -> dict[Value, _Cost]:
     def saving(v: Value) -> float:
-        if v.node is None:  # The caller holds it, so only reading it costs.
+        if v.node is None or v in held:  # The caller or a later product holds it anyway.
             return _bytes(v)
         return _bytes(v) * (_MEMORY_WEIGHT + (1 if _viewed(v) in in_memory else 2))
 

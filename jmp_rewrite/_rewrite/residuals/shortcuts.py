@@ -126,9 +126,9 @@ def _softmax_by_chain_rule(
     if e is None or e.made_by != "exp" or summed is not e:
         return None
     for reader in readers[e]:
-        if reader and reader.name == "div" and reader.inputs == [e, divisor]:
-            if reader.eqn.source_info == node.eqn.source_info:  # Not another quotient's rule.
-                return reader.outputs[0], tangent, axes
+        is_quotient = reader and reader.name == "div" and reader.inputs == [e, divisor]
+        if is_quotient and reader.eqn.source_info == node.eqn.source_info:  # Not another's rule.
+            return reader.outputs[0], tangent, axes
     return None
 
 
@@ -161,7 +161,8 @@ def _mask_from_result(node: Node, readers: dict[Value, list[Any]]) -> None:
     for reader in readers[x]:
         if reader and _is_relu(reader):
             result = _half_copy(reader.outputs[0], readers) or reader.outputs[0]
-            node.edit("relu mask", lambda args: [args[0] > 0], [result])
+            # Compared in half, XLA shares the zeros with max-pool's scatter and stores them.
+            node.edit("relu mask", lambda args: [args[0].astype(jnp.float32) > 0], [result])
 
 
 def _is_relu(node: Node) -> bool:
@@ -169,7 +170,7 @@ def _is_relu(node: Node) -> bool:
         return False
     x = Value(node.inputs[0].aval)
     (result,) = build(node.eqn.params["call_jaxpr"], [x])
-    while result.node and result.node.name in _CASTS:
+    while result.node and result.node.name in (*_CASTS, "optimization_barrier"):
         result = result.node.inputs[0]
     if result.node is None or result.node.name != "max":
         return False
