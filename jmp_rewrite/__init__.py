@@ -2,6 +2,7 @@
 
 from jmp_rewrite._autocast import autocast
 from jmp_rewrite._devices import preferred_dtype
+from jmp_rewrite._inspection import calibrate, diagnose, explain
 from jmp_rewrite._l2_normalize import l2_normalize
 from jmp_rewrite._loss_scaling import (
     DynamicLossScale,
@@ -17,8 +18,11 @@ __all__ = [
     "DynamicLossScale",
     "Policy",
     "autocast",
+    "calibrate",
+    "diagnose",
     "disable",
     "enable",
+    "explain",
     "full_precision",
     "keep_if_finite",
     "l2_normalize",

@@ -31,7 +31,7 @@ def test_other_devices():
     assert amp.preferred_dtype(jax.devices("cpu")[0]) is None
     with jax.default_device("cpu"):
         assert amp.preferred_dtype() is None
-    with pytest.raises(TypeError, match="jax.devices"):
+    with pytest.raises(TypeError, match="Expected a device"):
         amp.preferred_dtype("gpu")
 
 

@@ -1,6 +1,6 @@
 """Tracing, reading and binding jaxprs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -97,6 +97,17 @@ def scope_names(eqn: JaxprEqn) -> list[str]:
     """The equation's `jax.named_scope`s, without the `jvp(...)` that transformations add."""
     stack = eqn.source_info.name_stack.stack
     return [entry.name for entry in stack if isinstance(entry, source_info_util.Scope)]
+
+
+def is_transposed(eqn: JaxprEqn) -> bool:
+    """Whether reverse-mode differentiation made this equation."""
+    stack = eqn.source_info.name_stack.stack
+    return any(isinstance(e, source_info_util.Transform) and e.name == "transpose" for e in stack)
+
+
+def user_frames(traceback: Any) -> Iterator[tuple[str, int]]:
+    """The file and line of each frame outside JAX and the standard library, innermost first."""
+    return ((f.file_name, f.start_line) for f in source_info_util.user_frames(traceback))
 
 
 def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:

@@ -3,6 +3,7 @@
 To add a kind of call, add a function that describes it to `CALLS`.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -39,6 +40,7 @@ class Call(NamedTuple):
     carried: Sequence[int] = ()  # Operands that are loop state, which stays float32.
     carried_results: Sequence[int] = ()
     summed: Sequence[int] = ()  # Operands whose gradient sums over iterations, in float32.
+    repeats: int = 1  # How often the body runs, where that is known.
     rebuilt: bool = False  # A backward rule may rebuild inputs from outputs: round nothing extra.
 
 
@@ -93,7 +95,10 @@ def _custom_vjp(eqn: JaxprEqn) -> Call | None:
 def _scan(eqn: JaxprEqn) -> Call:
     consts, carry = _compat.scan_counts(eqn)
     return _plain(eqn, "jaxpr", in_memory=True)._replace(
-        summed=range(consts), carried=range(consts, consts + carry), carried_results=range(carry)
+        summed=range(consts),
+        carried=range(consts, consts + carry),
+        carried_results=range(carry),
+        repeats=eqn.params["length"],
     )
 
 
@@ -137,7 +142,8 @@ def _shard_map(eqn: JaxprEqn) -> Call:
     specs = enumerate(eqn.params["in_specs"])
     shared = [i for i, spec in specs if not manual <= set(jax.tree.leaves(spec.partitions))]
     branch = Branch(eqn.params["jaxpr"], range(len(eqn.invars)))
-    return Call([branch], bind, in_memory=True, summed=shared)
+    devices = math.prod(eqn.params["mesh"].shape[axis] for axis in manual)
+    return Call([branch], bind, in_memory=True, summed=shared, repeats=devices)
 
 
 CALLS: dict[str, Callable[[JaxprEqn], Call | None]] = {

@@ -45,6 +45,7 @@ class Step(NamedTuple):
     reads_half: tuple[bool, ...]  # For each operand.
     makes_half: tuple[bool, ...]  # For each result, as the op returns it.
     stores_half: tuple[bool, ...]  # For each result, as readers get it.
+    follows: bool = False  # A clear op on half operands, which rounds nothing.
     saturates: bool = False  # Storing clamps finite values to half's range.
     pins: bool = False  # XLA must not skip the store and hold the result in float32.
     bodies: tuple["Plan", ...] = ()
@@ -127,7 +128,8 @@ class _Planner:
             return self._kernel(op)
         elif op.op_class is not OpClass.ALLOW and not self._follows_half_operands(op):
             reads, makes = (False,) * len(reads), (False,) * len(makes)
-        return Step(eqn, reason, any(reads), reads, makes, makes)
+        follows = any(reads) and op.op_class is OpClass.CLEAR
+        return Step(eqn, reason, any(reads), reads, makes, makes, follows)
 
     def _kernel(self, op: Op) -> Step:
         """XLA cannot fuse a cast into a kernel, so the kernel reads and writes what is stored."""

@@ -63,10 +63,7 @@ def test_value_and_gradient(name):
     def loss(w):
         return jnp.sum(jnp.sin(X) * jnp.tanh(FUNCTIONS[name](X @ w).reshape(8, 8) @ w / 4)) + 10
 
-    if name == "general_reduce":  # It has no transpose.
-        transform = jax.jacfwd
-    else:
-        transform = jax.grad
+    transform = jax.jacfwd if name == "general_reduce" else jax.grad  # It has no transpose.
     half = amp.autocast(loss, dtype="float16")
     with jax.enable_checks():
         actual = jax.jit(lambda w: (half(w), transform(half)(w)))(W)

@@ -1,0 +1,7 @@
+"""`explain`, `diagnose` and `calibrate`. All three read the plan that `autocast` executes."""
+
+from jmp_rewrite._inspection.calibration import calibrate
+from jmp_rewrite._inspection.diagnosis import diagnose
+from jmp_rewrite._inspection.explanation import explain
+
+__all__ = ["calibrate", "diagnose", "explain"]

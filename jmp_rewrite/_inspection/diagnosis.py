@@ -1,0 +1,183 @@
+"""`diagnose`: where values leave half's range, and what mends it."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jmp_rewrite._inspection import display
+from jmp_rewrite._inspection.display import Table
+from jmp_rewrite._inspection.program import Subject
+from jmp_rewrite._inspection.ranges import Range, RangeMeter, all_finite, relative_error
+from jmp_rewrite._policy import Policy
+from jmp_rewrite._rewrite.emit import emit_function
+
+_ROWS = 5
+_SCALE_HEADROOM = 4
+_MAX_SCALE_EXPONENT = 32  # The default ceiling of `DynamicLossScale`.
+
+
+@dataclasses.dataclass(frozen=True)
+class Value:
+    primitive: str
+    dtype: Any
+    reason: str
+    path: str
+    source: str
+    role: str  # "operand 0", "operand 1" or "result".
+    backward: bool  # It is a cotangent.
+    max_abs: float
+    rms: float  # Of the nonzero elements.
+    headroom: float  # The factor by which it could grow. Below one, it overflows.
+    underflow: float  # The share of nonzero elements that round to zero.
+    rounding_error: float  # Of storing it, relative to its norm.
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Diagnosis(display.Displayed):
+    """What `diagnose` found. Print it, or show it in a notebook."""
+
+    policy: Policy
+    values: Sequence[Value]
+    error: float  # Of the rewritten function's outputs against float32.
+    keep_float32: tuple[str, ...]  # The entries that mend every forward overflow.
+    loss_scale: float | None  # The one to use, if it would help.
+    advice: str
+
+    @property
+    def overflows(self) -> list[Value]:
+        """The values whose float32 magnitude is beyond half's range, in program order."""
+        return [value for value in self.values if value.headroom < 1]
+
+    def to_records(self) -> list[dict[str, Any]]:
+        """The values as plain dicts, for JSON or a data frame."""
+        return display.records(self.values)
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draws each layer's range against the dtype's limits, and returns the matplotlib axes."""
+        from jmp_rewrite._inspection.plotting import plot_ranges
+
+        return plot_ranges(self.values, self.policy.dtype, ax)
+
+    def _blocks(self) -> list[str | Table]:
+        outputs = "are not finite" if math.isinf(self.error) else f"differ by {self.error:.1e}"
+        lines = [f"{self.policy.dtype}: outputs {outputs}; {len(self.values)} values in half."]
+        for first in self.overflows[:1]:
+            lines.append(
+                f"First overflow: {first.role} of {first.path} reaches {first.max_abs:.3g}, and the"
+                f" limit is {float(jnp.finfo(first.dtype).max):.5g}.\n  at {first.source}"
+            )
+        lines.append(self.advice)
+        tightest = sorted(self.values, key=lambda value: value.headroom)
+        lossy = sorted(filter(_is_lossy, self.values), key=lambda value: -value.rounding_error)
+        return [
+            "\n".join(lines),
+            _table("Overflows", self.overflows) if self.overflows else _table("Largest", tightest),
+            _table("Losing precision to underflow", lossy),
+        ]
+
+
+def diagnose(
+    fun: Callable[..., Any], *, dtype: DTypeLike | None = None, policy: Policy | None = None
+) -> Callable[..., Diagnosis]:
+    """Runs `fun` in float32, and measures each value that `autocast` would store in half.
+
+        >>> import jax.numpy as jnp, jmp_rewrite as amp
+        >>> amp.diagnose(lambda x: x @ x, dtype="float16")(jnp.full((1, 1), 1024.0)).keep_float32
+        ('/dot_general:0',)
+
+    An `autocast` around `fun` is unwrapped, and its arguments are the defaults. Pass
+    `jax.grad(fun)` to cover the backward pass, and to learn whether a loss scale can help.
+
+    Returns:
+        A function of `fun`'s arguments that gives the diagnosis.
+    """
+    subject = Subject.of(fun, dtype, policy)
+
+    def run(*args: Any, **kwargs: Any) -> Diagnosis:
+        resolved = subject.half_policy("diagnose")
+        jaxpr, inputs, _ = subject.trace(args, kwargs)
+        if any(isinstance(x, jax.core.Tracer) for x in inputs):
+            raise TypeError("diagnose needs real data. Call it outside jit, grad and vmap.")
+        plan = subject.plan_to_run(jaxpr, resolved, "diagnose")
+        meter = RangeMeter(jaxpr, plan)
+        expected, ranges = meter(inputs)
+        actual = jax.jit(lambda inputs: emit_function(jaxpr, plan, inputs))(inputs)
+        # The backward ops of a forward overflow have other numbers under `grad(autocast(f))`.
+        forward = [r.site.visit for r in ranges if r.headroom < 1 and not r.site.visit.backward]
+        entries = tuple(dict.fromkeys(visit.path for visit in forward))
+        loss_scale, advice = _advise(ranges, entries, lambda scale: meter(inputs, scale)[1])
+        if not all_finite(expected):
+            advice = "The outputs are not finite in float32 either: mend that first."
+        values = [_row(r, plan.half) for r in ranges if r.site.rounded_here]
+        error = relative_error(actual, expected)
+        return Diagnosis(resolved, values, error, entries, loss_scale, advice)
+
+    return run
+
+
+def _advise(
+    ranges: Sequence[Range], entries: Sequence[str], rescaled: Callable[[float], list[Range]]
+) -> tuple[float | None, str]:
+    cotangents = [r for r in ranges if r.site.backward and r.max_abs]
+    if entries:
+        advice = f"Mend it with Policy(keep_float32={list(entries)}), or with calibrate."
+        return None, ("No loss scale can help the forward pass. " if cotangents else "") + advice
+    if not cotangents:
+        return None, "Nothing overflows."
+    headroom = min(r.headroom for r in cotangents)
+    exponent = min(math.floor(math.log2(headroom / _SCALE_HEADROOM)), _MAX_SCALE_EXPONENT)
+    before = max(r.rounding_error for r in cotangents)
+    if before <= float(jnp.finfo(cotangents[0].half).eps):  # Rounding in range stays below it.
+        return None, f"Nothing overflows, and no loss scale is needed. Up to 2**{exponent} is safe."
+    after = max(r.rounding_error for r in rescaled(2.0**exponent) if r.site.backward)
+    if after >= before / 2:
+        return None, "Gradients underflow, but span too wide a range for any loss scale: calibrate."
+    floor = ", which needs DynamicLossScale(min_scale=...)" if exponent < 0 else ""
+    return 2.0**exponent, (
+        f"Gradients {'overflow' if headroom < 1 else 'underflow'}. A loss scale of 2**{exponent}"
+        f" helps{floor}: their worst rounding error goes from {before:.1e} to {after:.1e}."
+    )
+
+
+def _is_lossy(value: Value) -> bool:
+    return float(jnp.finfo(value.dtype).eps) < value.rounding_error < math.inf
+
+
+def _row(measured: Range, half: Any) -> Value:
+    site, visit = measured.site, measured.site.visit
+    return Value(
+        primitive=visit.step.eqn.primitive.name,
+        dtype=half,
+        reason=visit.step.reason,
+        path=visit.path,
+        source=visit.source,
+        role=f"operand {site.number}" if site.role == "operand" else site.role,
+        backward=site.backward,
+        max_abs=measured.max_abs,
+        rms=measured.rms,
+        headroom=measured.headroom,
+        underflow=measured.underflow,
+        rounding_error=measured.rounding_error,
+    )
+
+
+def _table(title: str, values: Sequence[Value]) -> Table:
+    header = ["path", "value", "max", "headroom", "underflow", "error", "source"]
+    rows = [
+        [
+            v.path,
+            v.role + (" (backward)" if v.backward else ""),
+            f"{v.max_abs:.3g}",
+            f"{v.headroom:.3g}x",
+            f"{v.underflow:.1%}",
+            f"{v.rounding_error:.1e}",
+            display.short(v.source),
+        ]
+        for v in values
+    ]
+    return Table(title, header, rows, _ROWS)
