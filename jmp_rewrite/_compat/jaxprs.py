@@ -1,5 +1,6 @@
 """Tracing, reading and binding jaxprs."""
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -15,6 +16,7 @@ Aval: TypeAlias = Any
 Body: TypeAlias = Any  # A jaxpr as an equation holds it: closed or not, by primitive and version.
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+_ended_traces: weakref.WeakSet[Any] = weakref.WeakSet()  # JAX does not mark them.
 
 
 def cache_on_jaxpr(fun: _F) -> _F:
@@ -26,9 +28,20 @@ def trace_flat(
     fun: Callable[..., Sequence[Any]], avals: Sequence[Aval], debug_info: DebugInfo
 ) -> tuple[Jaxpr, list[Any]]:
     """Traces a function of flat arrays. The jaxpr takes the returned constants, then `avals`."""
-    wrapped = linear_util.wrap_init(fun, debug_info=debug_info)
+
+    def run(*tracers: Any) -> Sequence[Any]:
+        outputs = fun(*tracers)
+        _ended_traces.add(core.trace_ctx.trace)
+        return outputs
+
+    wrapped = linear_util.wrap_init(run, debug_info=debug_info)
     jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(wrapped, avals)
     return pe.convert_constvars_jaxpr(jaxpr), list(consts)
+
+
+def is_stale(x: Any) -> bool:
+    """Whether `x` is a tracer from a `trace_flat` that has returned."""
+    return isinstance(x, core.Tracer) and x._trace in _ended_traces
 
 
 def trace_body(fun: Callable[..., Sequence[Any]], avals: Sequence[Aval], like: Body) -> Body:

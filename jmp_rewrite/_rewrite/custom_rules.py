@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Jaxpr, JaxprEqn
 
@@ -39,7 +40,15 @@ def bind(
     return with_vjp(*operands)
 
 
-@jax.tree_util.register_static
+def _check_closure(consts: Sequence[Any], primal: Jaxpr) -> None:
+    if any(map(_compat.is_stale, consts)):
+        raise jax.errors.UnexpectedTracerError(
+            f"The derivative rule of {primal.debug_info.func_src_info} closes over a traced value. "
+            "Under autocast, as under jax.grad(jax.jit(f)), a rule runs after that trace has "
+            "ended. Pass the value as an argument, or wrap the gradient: autocast(jax.grad(f))."
+        )
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Pullback:
     """What the backward rule needs to know besides the residuals' values."""
@@ -57,6 +66,7 @@ class _Rule:
     context: Context
     out_half: tuple[bool, ...]
     rewrite: _Rewrite
+    pullbacks: list[_Pullback] = dataclasses.field(default_factory=list)
 
     @property
     def primal(self) -> Jaxpr:
@@ -70,6 +80,7 @@ class _Rule:
         moving = [i for i, zero in zip(given, zeros, strict=True) if not zero]
         with marks.tracing():
             jaxpr, consts, out_zeros = _compat.custom_jvp_rule(self.eqn, zeros)
+        _check_closure(consts, self.primal)
         outputs = [*range(len(out_zeros)), *(i for i, zero in enumerate(out_zeros) if not zero)]
         tangent_facts = [_fact(context.in_half[i])._replace(tangent=True) for i in moving]
         rule = self._plan(
@@ -88,9 +99,17 @@ class _Rule:
             for x, zero in zip(out, out_zeros, strict=True)
         ]
 
-    def forward(self, *operands: Any) -> tuple[list[Any], tuple[list[Any], _Pullback]]:
-        # Some rules refuse to be differentiated with respect to their other operands.
-        perturbed = [i for i, operand in enumerate(operands) if operand.perturbed]
+    def forward(self, *operands: Any) -> tuple[list[Any], tuple[list[Any], Any]]:
+        # A rule that sees which operands are perturbed may refuse to be given others. For any
+        # other rule, take them all, so that its residuals are the same in every call.
+        params = self.eqn.params
+        given = range(params["num_consts"], 0 if params["symbolic_zeros"] else len(operands))
+        perturbed = [
+            i
+            for i, operand in enumerate(operands)
+            if operand.perturbed
+            or (i in given and jnp.issubdtype(operand.value.dtype, jnp.inexact))
+        ]
         tree: Any = None
 
         def with_residuals(*args: Any) -> list[Any]:
@@ -119,11 +138,14 @@ class _Rule:
             *consts, *(operand.value for operand in operands)
         )
         facts = tuple(fact._replace(narrow=False) for fact in rule.out_facts[count:])
-        pullback = _Pullback(tree, [v.aval for v in saved], facts, half, perturbed)
-        return results[:count], (results[count:], pullback)
+        # JAX keeps only the latest residual tree of an equation that several calls share, so an
+        # empty array's shape says which pullback is this call's.
+        number = jnp.zeros((0, len(self.pullbacks)), bool)
+        self.pullbacks.append(_Pullback(tree, [v.aval for v in saved], facts, half, perturbed))
+        return results[:count], (results[count:], number)
 
-    def backward(self, saved: tuple[list[Any], _Pullback], cotangents: Sequence[Any]) -> Any:
-        residuals, pullback = saved
+    def backward(self, saved: tuple[list[Any], Any], cotangents: Sequence[Any]) -> Any:
+        residuals, pullback = saved[0], self.pullbacks[saved[1].shape[-1]]
         given = [i for i, ct in enumerate(cotangents) if not isinstance(ct, SymbolicZero)]
         ct_avals = [v.aval.to_ct_aval() for v in self.eqn.outvars]
 
@@ -148,8 +170,11 @@ class _Rule:
         return tuple(gradients.get(i) for i in range(len(self.eqn.invars)))
 
     def _trace(self, fun: Callable[..., Any], avals: Sequence[Any]) -> tuple[Jaxpr, list[Any]]:
+        debug_info = self.primal.debug_info.with_unknown_names()
         with marks.tracing():
-            return _compat.trace_flat(fun, avals, self.primal.debug_info.with_unknown_names())
+            jaxpr, consts = _compat.trace_flat(fun, avals, debug_info)
+        _check_closure(consts, self.primal)
+        return jaxpr, consts
 
     def _plan(
         self,

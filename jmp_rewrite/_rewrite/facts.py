@@ -61,6 +61,7 @@ class Op(NamedTuple):
     reason: str
     call: calls.Call | None = None
     bodies: tuple["Analysis", ...] = ()
+    frozen: bool = False  # The user asked for it to run as written.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -112,7 +113,11 @@ def analyze(
             inner = default if frozen else kept_calls.get(index, default)
             op, results = _analyze_call(analysis, eqn, call, inner, angles)
         else:
-            op = Op(eqn, None, frozen) if frozen else _classify(analysis, eqn, override, angles)
+            op = (
+                Op(eqn, None, frozen, frozen=True)
+                if frozen
+                else _classify(analysis, eqn, override, angles)
+            )
             results = _result_facts(analysis, op)
         if any(analysis.fact(v).tangent for v in eqn.invars):
             results = [fact._replace(tangent=True) for fact in results]
@@ -270,6 +275,9 @@ def _computed(analysis: Analysis, op: Op, result: Var) -> Fact:
         return UNKNOWN  # A comparison of positions is a mask or a one-hot matrix.
     origin = max(Origin.CONSTANT, *(analysis.fact(v).origin for v in eqn.invars))
     full_size = [v for v in eqn.invars if analysis.is_full_size(v, result)]
+    if name == "reduce_window_sum" and op.op_class is OpClass.DENY:
+        # The sum itself is never stored in half, but an average pool's result may be.
+        return analysis.fact(eqn.invars[0])._replace(origin=origin)
     if op.op_class is not OpClass.INFER:
         elementwise = all(shape_of(v) in ((), shape_of(result)) for v in eqn.invars)
         return Fact(origin, small=elementwise and not full_size)

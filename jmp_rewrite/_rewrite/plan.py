@@ -46,6 +46,7 @@ class Step(NamedTuple):
     makes_half: tuple[bool, ...]  # For each result, as the op returns it.
     stores_half: tuple[bool, ...]  # For each result, as readers get it.
     follows: bool = False  # A clear op on half operands, which rounds nothing.
+    frozen: bool = False  # It runs as written, and so does its derivative.
     saturates: bool = False  # Storing clamps finite values to half's range.
     pins: bool = False  # XLA must not skip the store and hold the result in float32.
     bodies: tuple["Plan", ...] = ()
@@ -112,7 +113,7 @@ class _Planner:
     def step(self, op: Op) -> Step:
         step = self._call(op, op.call) if op.call else self._primitive(op)
         if op.op_class is not None or op.call:
-            step = self._store(step)
+            step = self._store(step, op.op_class is OpClass.DENY)
         results = zip(op.eqn.outvars, step.stores_half, strict=True)
         self.half.update(v for v, half in results if half)
         return step
@@ -129,7 +130,7 @@ class _Planner:
         elif op.op_class is not OpClass.ALLOW and not self._follows_half_operands(op):
             reads, makes = (False,) * len(reads), (False,) * len(makes)
         follows = any(reads) and op.op_class is OpClass.CLEAR
-        return Step(eqn, reason, any(reads), reads, makes, makes, follows)
+        return Step(eqn, reason, any(reads), reads, makes, makes, follows, op.frozen)
 
     def _kernel(self, op: Op) -> Step:
         """XLA cannot fuse a cast into a kernel, so the kernel reads and writes what is stored."""
@@ -186,10 +187,12 @@ class _Planner:
         context = contexts[0] if call.bind is None else None
         return Step(eqn, op.reason, False, reads, makes, makes, bodies=bodies, context=context)
 
-    def _store(self, step: Step) -> Step:
+    def _store(self, step: Step, denied: bool) -> Step:
         """Rounds float32 results where that is safe and keeps them out of memory as float32."""
         results = zip(step.eqn.outvars, step.makes_half, strict=True)
-        reasons = {v: why for v, half in results if not half and (why := self._why_store(v))}
+        reasons = {
+            v: why for v, half in results if not half and (why := self._why_store(v, denied))
+        }
         if not reasons or step.eqn.primitive.name in PRODUCTS:
             return step
         results = zip(step.eqn.outvars, step.makes_half, strict=True)
@@ -200,7 +203,7 @@ class _Planner:
             saturates=_MASKS_SATURATE in reasons.values(),
         )
 
-    def _why_store(self, v: Var) -> str | None:
+    def _why_store(self, v: Var, denied: bool) -> str | None:
         use, fact = self.uses[v], self.analysis.fact(v)
         in_memory = use & uses.STORED or _is_stream(use)
         if not in_memory or use & uses.EXACT or not is_float32(v):
@@ -210,7 +213,7 @@ class _Planner:
         readers = use & uses.READERS
         if readers == uses.PRODUCT and fact.origin is Origin.DATA:
             return "only products read it" if use & uses.STORED else None
-        if not fact.narrow or not readers:
+        if denied or not fact.narrow or not readers:
             return None
         if fact.bounded:
             return "its inputs were"

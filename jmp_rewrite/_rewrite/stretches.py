@@ -35,7 +35,9 @@ def split(jaxpr: Jaxpr, plan: Plan) -> list[Stretch]:
 def _is_simple(step: Step) -> bool:
     """Loops and calls with products choose their own residuals, and effects must stay in place."""
     eqn = step.eqn
-    if eqn.effects or any(_compat.dtype_of(v) is None for v in (*eqn.invars, *eqn.outvars)):
+    if step.frozen or eqn.effects:
+        return False
+    if any(_compat.dtype_of(v) is None for v in (*eqn.invars, *eqn.outvars)):
         return False
     if eqn.primitive.name == "custom_jvp_call" or (
         eqn.primitive.name == "jit" and _compat.is_plain_jit(eqn)

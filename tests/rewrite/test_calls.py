@@ -297,3 +297,42 @@ def test_results_are_right_with_jaxs_next_calls_switched_on():
     done = subprocess.run([sys.executable, "-c", HIGH_LEVEL_CALLS], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert 0 < float(done.stdout) < 1e-2
+
+
+@pytest.mark.parametrize("symbolic_zeros", [False, True])
+@pytest.mark.parametrize("share", [jax.jit, jax.checkpoint, lambda f: jax.jit(scanned(f))])
+def test_a_shared_rule_with_other_operands_perturbed_in_each_call(share, symbolic_zeros):
+    def forward(*operands):
+        x, w = (v.value if symbolic_zeros else v for v in operands)
+        return x @ w, (x, w)
+
+    f = jax.custom_vjp(lambda x, w: x @ w)
+    f.defvjp(forward, lambda saved, g: (g @ saved[1].T, saved[0].T @ g), symbolic_zeros)
+    shared = share(f)
+    loss = lambda x, w: jnp.sum(jnp.tanh(shared(x, W)) * shared(X, w))
+    actual = jax.grad(amp.autocast(loss, dtype="f16"), (0, 1))(X, W)
+    assert error(actual, jax.grad(loss, (0, 1))(X, W)) < 6e-3
+
+
+def reversed_by_vjp(strength):
+    reverse = jax.custom_vjp(lambda h: h)
+    reverse.defvjp(lambda h: (h, None), lambda _, ct: (-strength * ct,))
+    return reverse
+
+
+def reversed_by_jvp(strength):
+    reverse = jax.custom_jvp(lambda h: h)
+    reverse.defjvp(lambda primals, tangents: (primals[0], -strength * tangents[0]))
+    return reverse
+
+
+@pytest.mark.parametrize("reversal", [reversed_by_vjp, reversed_by_jvp])
+def test_a_rule_that_closes_over_an_argument_says_what_to_do(reversal):
+    loss = lambda w, strength: reversal(strength)(X @ w).sum()
+    expected = jax.grad(loss)(W, 2.0)
+    with pytest.raises(jax.errors.UnexpectedTracerError, match="closes over a traced value"):
+        jax.jit(jax.grad(amp.autocast(loss, dtype="f16")))(W, 2.0)
+    advised = jax.jit(amp.autocast(jax.grad(loss), dtype="f16"))
+    assert error(advised(W, 2.0), expected) < 6e-3
+    outside = lambda w, s: jax.grad(amp.autocast(lambda w: loss(w, s), dtype="f16"))(w)
+    assert error(jax.jit(outside)(W, 2.0), expected) < 6e-3

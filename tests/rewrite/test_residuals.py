@@ -136,3 +136,16 @@ def test_a_rule_with_a_loop():
     f.defjvp(lambda primals, tangents: jax.jvp(cube, primals, tangents))
     loss = lambda w: f(X @ w).sum()
     assert error(jax.grad(amp.autocast(loss, dtype="f16"))(W), jax.grad(loss)(W)) < 6e-3
+
+
+def test_full_precision_gets_unrounded_residuals():
+    values = jnp.array([[101.0], [100], [100], [102]])
+    loss = lambda z: (amp.full_precision(jax.nn.softmax)(z) @ values).sum()
+    z = normal(2, 4, 4)
+    assert error(jax.grad(amp.autocast(loss, dtype="bf16"))(z), jax.grad(loss)(z)) < 1e-4
+
+
+def test_differentiating_leaves_the_value_alone():
+    f = lambda a: jnp.where(a > 0, a + 1, 0).sum() + (jax.nn.relu(a) @ W).sum()
+    value, _ = jax.value_and_grad(amp.autocast(f, dtype="f16"))(jnp.full((1, 16), 1e-9))
+    assert value == 16

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import HALVES, TOLERANCE, error, normal, products
+from helpers import HALVES, TOLERANCE, equations, error, normal, products
 from jax import lax
 
 import jmp_rewrite as amp
@@ -230,3 +230,15 @@ def test_exact_ops_add_no_rounding(half):
 def test_the_functions_own_casts_are_kept(half):
     f = lambda x: (x @ jnp.eye(2)).astype(jnp.float8_e4m3fn).astype(jnp.float32)
     np.testing.assert_array_equal(half(f)(jnp.full((1, 2), 1.1)), [[1.125, 1.125]])
+
+
+def test_an_average_pool_sums_in_float32_and_joins_half_features(half, dtype):
+    def f(x):
+        total = lax.reduce_window(x @ jnp.eye(2), 0.0, lax.add, (4, 1), (4, 1), "VALID")
+        features = jnp.concatenate([total / 4, x[:1] @ jnp.eye(2)])
+        return jax.checkpoint(jnp.negative)(total), jnp.exp(-features)
+
+    x = jnp.full((4, 2), 2.0**15)
+    assert (half(f)(x)[0] == -(2**17)).all()
+    (joined,) = (e for e in equations(half(f), x) if e.primitive.name == "concatenate")
+    assert joined.outvars[0].aval.dtype == dtype

@@ -50,7 +50,7 @@ def apply(outputs: Sequence[Value], tangents: Sequence[Value]) -> None:
                     node.inputs[i] = rebuilt[v]
         elif node.name == "gather" and node.linear:
             _pick_with_a_mask(node)
-        elif node.name == "gt":
+        elif node.name == "gt" and not readers[node.outputs[0]]:
             _mask_from_result(node, readers)
 
 
