@@ -17,7 +17,7 @@ import numpy as np
 import optax
 
 import jmp_rewrite as amp
-from benchmarks import pretrained
+from benchmarks import pretrained, repair
 
 DEFAULT_MODELS = ("distilgpt2", "flan-t5-small", "all-MiniLM-L6-v2", "resnet-50")
 DTYPES = ("bfloat16", "float16")
@@ -137,13 +137,18 @@ def measure(name: str, dtypes: Sequence[str], excess_precision: bool) -> Iterato
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=pretrained.MODELS, default=DEFAULT_MODELS)
+    parser.add_argument("--models", nargs="+", choices=pretrained.MODELS)
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     parser.add_argument(
         "--excess-precision",
         action="store_true",
         help="let XLA skip roundings to half precision on both sides, as it does by default",
+    )
+    parser.add_argument(
+        "--repair",
+        action="store_true",
+        help="instead, check diagnose and calibrate in float16; ignores --dtypes",
     )
     args = parser.parse_args(argv)
 
@@ -153,16 +158,25 @@ def main(argv: Sequence[str] | None = None) -> int:
         "xla_allow_excess_precision": args.excess_precision,
     }
     print(", ".join(f"{key}: {value}" for key, value in setup.items()), end="\n\n")
+
+    def save(records: list[dict[str, Any]]) -> None:
+        if args.json:
+            args.json.write_text(json.dumps(setup | {"rows": records}, indent=2) + "\n")
+
+    if args.repair:
+        names = args.models or repair.DEFAULT_MODELS
+        records, passed = repair.run(names, relative_error, args.excess_precision)
+        save(records)
+        return 0 if passed else 1
+
     print("| model | dtype | loss scale | error of | by hand | autocast | ratio |")
     print("| --- " * 7 + "|")
     rows = []
-    for name in args.models:
+    for name in args.models or DEFAULT_MODELS:
         for row in measure(name, args.dtypes, args.excess_precision):
             print(row.markdown(), flush=True)
             rows.append(row)
-    if args.json:
-        report = setup | {"rows": [row.record() for row in rows]}
-        args.json.write_text(json.dumps(report, indent=2) + "\n")
+    save([row.record() for row in rows])
 
     failed = [row for row in rows if not row.passed]
     for row in failed:
