@@ -41,7 +41,7 @@ def trace(
     def flat_fun(*tracers: Any) -> list[Any]:
         nonlocal out_tree
         inner, inner_args, inner_kwargs = modules.attach(
-            in_tree.unflatten(_replace(leaves, traced, tracers))
+            jax.tree.unflatten(in_tree, _replace(leaves, traced, tracers))
         )
         with stateful.refuse_updates(fun, leaves):
             result = inner(*inner_args, **inner_kwargs)

@@ -32,6 +32,7 @@ def lower_with_devices(primitive: Primitive) -> None:
 def lowering_target(ctx: Any) -> Target:
     axes = ctx.module_context.axis_context
     for_export = ctx.module_context.lowering_parameters.for_export
+    devices: Any
     if isinstance(axes, sharding_impls.SPMDAxisContext):
         devices = axes.mesh.devices.ravel() if isinstance(axes.mesh, jax.sharding.Mesh) else []
         is_local = all(n in axes.manual_axes or size == 1 for n, size in axes.mesh.shape.items())

@@ -88,7 +88,7 @@ class _Body:
     def __call__(self, *operands: Any) -> list[Any]:
         owner, seen = self.owner, {}
         shape = jax.ShapeDtypeStruct((len(owner.sites),), np.float32)
-        settings = io_callback(lambda: owner._settings, shape) if owner.sites else None
+        settings: Any = io_callback(lambda: owner._settings, shape) if owner.sites else None
 
         def see(position: tuple[int, ...], role: str, values: Sequence[Any]) -> list[Any]:
             values = list(values)
@@ -132,7 +132,8 @@ class _Body:
 
 
 def _find_sites(jaxpr: Jaxpr, plan: Plan) -> list[Site]:
-    sites, cotangents = [], set()
+    sites: list[Site] = []
+    cotangents: set[Any] = set()
     for visit in walk(jaxpr, plan):
         step, eqn = visit.step, visit.step.eqn
         # A backward op's other operands are residuals. Variables are told apart by their call.

@@ -33,7 +33,7 @@ class Value:
 
     @property
     def made_by(self) -> str | None:
-        return self.node and self.node.name
+        return self.node.name if self.node else None
 
 
 @functools.lru_cache(maxsize=1024)

@@ -142,14 +142,15 @@ def _factors(value: Value) -> tuple[Value | None, Value]:
 
 def _summed(value: Value) -> tuple[Value | None, tuple[int, ...]]:
     """The `x` and `axes` of `x.sum(axes, keepdims=True)`."""
-    total = value.node and value.node.name == "broadcast_in_dim" and value.node.inputs[0].node
+    spread = value.node
+    if not spread or spread.name != "broadcast_in_dim":
+        return None, ()
+    total = spread.inputs[0].node
     if not total or total.name != "reduce_sum":
         return None, ()
     (x,), axes = total.inputs, tuple(total.eqn.params["axes"])
     kept = tuple(a for a in range(x.aval.ndim) if a not in axes)
-    in_place = (
-        value.aval.ndim == x.aval.ndim and value.node.eqn.params["broadcast_dimensions"] == kept
-    )
+    in_place = value.aval.ndim == x.aval.ndim and spread.eqn.params["broadcast_dimensions"] == kept
     return (x, axes) if in_place else (None, ())
 
 
