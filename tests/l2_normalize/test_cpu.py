@@ -67,6 +67,13 @@ def test_work_split_between_threads(run, shape, dtype):
     assert_matches_float64(run(x, g), x, g)
 
 
+@pytest.mark.parametrize("shape", [(87_400, 48), (14_000, 300), (2, 2**21 + 16)])
+@pytest.mark.parametrize("x_dtype", [F32, BF16])
+def test_results_too_large_for_the_cache(run, shape, x_dtype):
+    x, g = normal(shape, x_dtype), normal(shape, F32, seed=1)
+    assert_matches_float64(run(x, g), x, g)
+
+
 def test_sums_do_not_drift_over_millions_of_elements(run):
     x, g = np.full((1, 3_000_001), 0.1, F32), 1 + normal((1, 3_000_001), F32)
     assert_matches_float64(run(x, g), x, g)

@@ -37,6 +37,9 @@ inline void Store(BFloat16* to, Floats values) {
               _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1)));
 }
 
+inline void Stream(float* to, Floats values) { _mm256_stream_ps(to, values); }
+inline void EndStream() { _mm_sfence(); }
+
 inline float SumLanes(Floats values) {
   __m128 sums = _mm256_castps256_ps128(values) + _mm256_extractf128_ps(values, 1);
   sums += _mm_movehl_ps(sums, sums);

@@ -39,6 +39,9 @@ inline void Store(BFloat16* to, Floats values) {
   StoreHalves(to, _mm512_cvtepi32_epi16((__m512i)ToBFloat16(values)));
 }
 
+inline void Stream(float* to, Floats values) { _mm512_stream_ps(to, values); }
+inline void EndStream() { _mm_sfence(); }
+
 inline float SumLanes(Floats values) { return _mm512_reduce_add_ps(values); }
 
 inline Floats Sqrt(Floats values) { return _mm512_sqrt_ps(values); }

@@ -21,6 +21,7 @@ struct Call {
   void* out;      // Overlaps neither input.
   int64_t width;
   float epsilon;
+  bool stream;  // Write past the cache. Each row of `out` then starts a cache line.
 };
 
 struct Sums {

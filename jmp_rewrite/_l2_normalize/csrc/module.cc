@@ -46,6 +46,15 @@ std::optional<Dtype> DtypeOf(ffi::AnyBuffer buffer) {
   }
 }
 
+// An ordinary store first reads the line that it overwrites. That is waste once the input and the
+// result no longer fit in a last-level cache together.
+bool ShouldStream(ffi::AnyBuffer out, int64_t width) {
+  constexpr size_t kLine = 64, kCache = 32 << 20;
+  return out.element_type() == ffi::F32 && 2 * out.size_bytes() >= kCache &&
+         width * sizeof(float) % kLine == 0 &&
+         reinterpret_cast<uintptr_t>(out.untyped_data()) % kLine == 0;
+}
+
 // `y` is the forward pass's result, or the backward pass's `g`.
 ffi::Error Dispatch(ffi::ThreadPool& pool, bool backward, ffi::AnyBuffer x, ffi::AnyBuffer y,
                     ffi::AnyBuffer out, float epsilon, std::string_view instruction_set) {
@@ -63,7 +72,9 @@ ffi::Error Dispatch(ffi::ThreadPool& pool, bool backward, ffi::AnyBuffer x, ffi:
       return ffi::Error::InvalidArgument("l2_normalize has no CPU kernel for these dtypes");
     }
     const void* g = backward ? y.untyped_data() : nullptr;
-    Run(pool, *kernel, {x.untyped_data(), g, out.untyped_data(), shape[1], epsilon}, shape[0]);
+    const bool stream = ShouldStream(out, shape[1]);
+    const Call call = {x.untyped_data(), g, out.untyped_data(), shape[1], epsilon, stream};
+    Run(pool, *kernel, call, shape[0]);
     return ffi::Error::Success();
   }
   return ffi::Error::InvalidArgument("this processor cannot run " + std::string(instruction_set));

@@ -57,6 +57,9 @@ inline void Store(Float16* to, Floats values) {
   StoreHalves(to, half | (((Bits)values >> 16) & 0x8000));
 }
 
+inline void Stream(float* to, Floats values) { Store(to, values); }
+inline void EndStream() {}
+
 inline float SumLanes(Floats v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 
 inline Floats Sqrt(Floats v) {

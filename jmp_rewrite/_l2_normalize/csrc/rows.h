@@ -1,5 +1,5 @@
 // The maths, written once. Each instruction set includes this file inside its own namespace,
-// after bfloat16.h and its own `Load`, `Store`, `SumLanes` and `Sqrt`.
+// after bfloat16.h and its own `Load`, `Store`, `Stream`, `EndStream`, `SumLanes` and `Sqrt`.
 
 constexpr int64_t kLanes = sizeof(Floats) / sizeof(float);
 // Float32 sums move into a double this often, so that error does not grow with the width.
@@ -54,12 +54,14 @@ struct Range {
   const G* g;
   Out* out;
   int64_t limit;
+  bool stream;
 
   ALWAYS_INLINE Range(const Call& call, int64_t limit)
       : x(static_cast<const X*>(call.x)),
         g(static_cast<const G*>(call.g)),
         out(static_cast<Out*>(call.out)),
-        limit(limit) {}
+        limit(limit),
+        stream(call.stream) {}
 
   static constexpr bool kInterleaved = std::is_same_v<X, BFloat16> && std::is_same_v<G, BFloat16>;
 
@@ -69,8 +71,14 @@ struct Range {
     return {Load(from), Load(from + kLanes)};
   }
 
-  static ALWAYS_INLINE void StorePair(Out* to, Pair pair) {
+  ALWAYS_INLINE void StorePair(Out* to, Pair pair) const {
     if constexpr (kInterleaved) return StoreInterleaved(to, pair);
+    if constexpr (std::is_same_v<Out, float>) {
+      if (stream) {
+        Stream(to, pair.first);
+        return Stream(to + kLanes, pair.second);
+      }
+    }
     Store(to, pair.first);
     Store(to + kLanes, pair.second);
   }
@@ -188,6 +196,7 @@ struct Range {
         range.Write(i, i + width, scale[row], projection[row], ahead);
       }
     }
+    if (call.stream) EndStream();
   }
 
   static Sums SumPiece(Call call, int64_t begin, int64_t end) {
@@ -198,6 +207,7 @@ struct Range {
     const Factors factors =
         RowFactors(Floats{} + float(row.xx), Floats{} + float(row.xg), call.epsilon);
     Range(call, end).Write(begin, end, factors.scale[0], factors.projection[0], 0);
+    if (call.stream) EndStream();
   }
 
   static constexpr Kernel kKernel = {WholeRows, SumPiece, WritePiece};
