@@ -7,7 +7,8 @@ import pytest
 from jax import lax
 
 import jmp_rewrite as amp
-from benchmarks import h100
+from benchmarks import h100, steps
+from benchmarks.models import DenseNet
 
 pytestmark = pytest.mark.skipif(not h100.available(), reason="needs the h100 extra")
 
@@ -43,6 +44,16 @@ def test_every_library_call_has_half_operands(dtype, name):
     params = {"conv": shaped(64, 64, 3, 3), "dense": shaped(64, 64)}
     step = cost(amp.autocast(loss, dtype=dtype), params, shaped(8, 64, 16, 16), dtype == "float16")
     assert step.product_dtypes == {name: 11}
+
+
+def test_concatenated_features_cost_no_more_than_cast_by_hand():
+    model = DenseNet(depths=(3,), batch_size=32)
+    ours, by_hand = (
+        h100.cost_of(steps.build(model, "grad", variant).run, *model.shapes())
+        for variant in ("autocast-bf16", "by-hand")
+    )
+    assert ours.temp_bytes <= by_hand.temp_bytes
+    assert ours.moved_bytes <= 1.05 * by_hand.moved_bytes
 
 
 def test_loss_scaling_reads_the_gradients_at_most_once_more():

@@ -64,6 +64,10 @@ FUSIBLE = (
 ) | _names(
     "select_n max min clamp broadcast_in_dim tile iota and or not concatenate saturating_cast"
 )
+# these are so cheap that it repeats them in each reader,
+CHEAP = (LAYOUT | SUMS) | _names("""
+    mul neg square integer_pow abs select_n max min clamp eq ne lt le gt ge broadcast_in_dim
+""")
 # and these read their operands from memory.
 UNFUSED_READERS = PRODUCTS | KERNELS | _names("select_and_gather_add")
 # Nothing else is ever computed twice.

@@ -47,6 +47,18 @@ def test_an_activation_saves_only_half_values(activation, most):
     assert set(residuals) == {"bfloat16"} and len(residuals) <= most
 
 
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("otherwise", [lambda h: 0, lambda h: 0.1 * h, lambda h: 3.0])
+def test_a_selection_between_products_keeps_both_derivatives(otherwise, dtype):
+    def f(x, w):
+        h = jax.nn.standardize(x @ w, 0)
+        return jnp.where(X > 0, h, otherwise(h)) @ w
+
+    half = amp.autocast(f, dtype=dtype)
+    assert error(jax.vjp(half, X, W)[1](X), jax.vjp(f, X, W)[1](X)) < TOLERANCE[dtype]
+    assert error(jax.jvp(half, (X, W), (X, W)), jax.jvp(f, (X, W), (X, W))) < TOLERANCE[dtype]
+
+
 def test_a_loop_stacks_only_half_activations():
     def f(x, ws):
         return lax.scan(lambda c, w: (c + jax.nn.gelu(c @ w) @ w.T, None), x, ws)[0]

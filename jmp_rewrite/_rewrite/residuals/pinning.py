@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jmp_rewrite import _compat
-from jmp_rewrite._rewrite.op_classes import UNFUSED_READERS
+from jmp_rewrite._rewrite.op_classes import CHEAP, UNFUSED_READERS
 from jmp_rewrite._rewrite.residuals import cut, replay
 from jmp_rewrite._rewrite.residuals.graph import Node, Value, is_widening, needed_for
 
@@ -30,6 +30,19 @@ def recompute_just_in_time(tangents: Sequence[Value], saved: set[Value]) -> None
 def recomputed_from(tangents: Sequence[Value], saved: set[Value]) -> set[Value]:
     recomputed = [node for node in needed_for(tangents, saved) if not node.linear]
     return {v for node in recomputed for v in node.inputs if v in saved and v.size > 1}
+
+
+def behind_barriers(tangents: Sequence[Value], saved: set[Value]) -> set[Value]:
+    """The saved values whose recomputation XLA must not merge with the forward pass again.
+
+    A barrier puts its operand in memory. An input may be a concatenation that never gets there, so
+    it has none unless it leads to an op that XLA would rather store than repeat.
+    """
+    dear: set[Value] = set()
+    for node in reversed(needed_for(tangents, saved)):
+        if not node.linear and (node.name not in CHEAP or not dear.isdisjoint(node.outputs)):
+            dear.update(v for v in node.inputs if v.size == node.outputs[0].size)
+    return {v for v in recomputed_from(tangents, saved) if v.node or v in dear}
 
 
 def round_like_the_backward_pass(outputs: Sequence[Value], saved: set[Value]) -> None:

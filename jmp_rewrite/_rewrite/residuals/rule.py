@@ -64,8 +64,7 @@ def _save_and_recompute(
     saved = set(in_order)
     pinning.round_like_the_backward_pass(outputs, pinning.recomputed_from(tangents, saved))
     pinning.recompute_just_in_time(tangents, saved)
-    # Without a barrier, XLA would merge the recomputation with the forward pass again.
-    hidden = pinning.recomputed_from(tangents, saved)
+    hidden = pinning.behind_barriers(tangents, saved)
     results = replay.evaluate([*outputs, *in_order], given)
     linear = [v for v in given if v.linear]
 

@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from jmp_rewrite._rewrite.casts import cast
+from jmp_rewrite._rewrite.op_classes import FUSIBLE
 from jmp_rewrite._rewrite.residuals.graph import (
     Node,
     Value,
@@ -40,6 +41,7 @@ def apply(outputs: Sequence[Value], tangents: Sequence[Value]) -> None:
             _normalize_in_one_pass(node, readers)
     nodes = needed_for(tangents)
     _sum_bias_gradients_from_half([node for node in nodes if node.linear], tangents)
+    at_hand = _made_from_factors(nodes)
     for node in nodes:
         if node.name == "mul" and node.linear:
             # A factor's rounding error stays relative, which is not so for other operands.
@@ -51,7 +53,36 @@ def apply(outputs: Sequence[Value], tangents: Sequence[Value]) -> None:
         elif node.name == "gather" and node.linear:
             _pick_with_a_mask(node)
         elif node.name == "gt" and not readers[node.outputs[0]]:
-            _mask_from_result(node, readers)
+            if node.inputs[0] not in at_hand:
+                _mask_from_result(node, readers)
+        elif node.name == "convert_element_type" and node.linear:
+            _mask_in_half(node)
+
+
+def _made_from_factors(nodes: Sequence[Node]) -> set[Value]:
+    """The elementwise functions of one tensor that the derivative reads anyway, as in a norm."""
+    source: dict[Value, Value] = {}
+    for node in nodes:
+        if node.name in FUSIBLE and not node.linear:
+            (result, *_) = node.outputs
+            full_size = {source.get(v, v) for v in node.inputs if v.size == result.size}
+            if len(full_size) == 1:
+                source[result] = full_size.pop()
+    factors = (v for node in nodes if node.name == "mul" and node.linear for v in node.inputs)
+    read = {source.get(v, v) for v in factors if not v.linear}
+    return read | {v for v in source if source[v] in read}
+
+
+def _mask_in_half(node: Node) -> None:
+    """Masks a half cotangent before it is widened, so that XLA can store it masked.
+
+    Otherwise XLA stores the mask, and each of the later kernels reads both.
+    """
+    select, (result,) = node.inputs[0].node, node.outputs
+    if select and select.name == "select_n" and is_half(result):
+        half = result.dtype
+        run = lambda args: [lax.select_n(args[0], *(cast(case, half) for case in args[1:]))]
+        node.edit("of each case", run, list(select.inputs))
 
 
 def _half_copy(value: Value, readers: dict[Value, list[Any]]) -> Value | None:
