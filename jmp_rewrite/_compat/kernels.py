@@ -81,7 +81,9 @@ def mosaic_architecture() -> tuple[int, int]:
 def mosaic_load(ref: Any, layout: Any) -> Any:
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    index = [()] if "idx" in inspect.signature(plgpu.load).parameters else []  # JAX 0.10.
+    # JAX 0.10 requires an index, 0.11 deprecates it, and 0.12 has none.
+    idx = inspect.signature(plgpu.load).parameters.get("idx")
+    index = [()] if idx and idx.default is idx.empty else []
     return plgpu.load(ref, *index, layout=layout, optimized=False)
 
 
