@@ -41,7 +41,6 @@ class Call(NamedTuple):
     carried_results: Sequence[int] = ()
     summed: Sequence[int] = ()  # Operands whose gradient sums over iterations, in float32.
     repeats: int = 1  # How often the body runs, where that is known.
-    rebuilt: bool = False  # A backward rule may rebuild inputs from outputs: round nothing extra.
 
 
 def describe(eqn: JaxprEqn) -> Call | None:
@@ -81,15 +80,10 @@ def _checkpoint(eqn: JaxprEqn) -> Call:
     return _plain(eqn, "jaxpr", in_memory=True)
 
 
-def _custom_jvp(eqn: JaxprEqn) -> Call | None:
+def _custom_rule(eqn: JaxprEqn) -> Call | None:
     if any(_compat.is_ref(v.aval) for v in eqn.invars):
         return None  # Such a rule may write gradients to the ref, at its traced dtype.
     return _closed_call(eqn)._replace(bind=None)
-
-
-def _custom_vjp(eqn: JaxprEqn) -> Call | None:
-    call = _custom_jvp(eqn)
-    return call and call._replace(rebuilt=call.in_memory)
 
 
 def _scan(eqn: JaxprEqn) -> Call:
@@ -152,8 +146,8 @@ CALLS: dict[str, Callable[[JaxprEqn], Call | None]] = {
     "call": _closed_call,
     "eval_jaxpr": _closed_call,
     "remat2": _checkpoint,
-    "custom_jvp_call": _custom_jvp,
-    "custom_vjp_call": _custom_vjp,
+    "custom_jvp_call": _custom_rule,
+    "custom_vjp_call": _custom_rule,
     "scan": _scan,
     "while": _while,
     "cond": _cond,

@@ -136,8 +136,6 @@ def _analyze_call(
     operands = [analysis.fact(v) for v in eqn.invars]
     for i in call.carried:
         operands[i] = Fact(tangent=any(fact.tangent for fact in operands))
-    if call.rebuilt:
-        operands = [fact._replace(narrow=False) for fact in operands]
     bodies = tuple(
         analyze(
             branch.jaxpr,

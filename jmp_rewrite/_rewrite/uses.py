@@ -59,8 +59,7 @@ def branch_outputs(
         return (OUTPUT,) * len(branch.jaxpr.outvars)
     stored = STORED if call.in_memory else 0
     return tuple(
-        OUTPUT if i in call.carried_results else use | (EXACT if call.rebuilt else stored)
-        for i, use in enumerate(results)
+        OUTPUT if i in call.carried_results else use | stored for i, use in enumerate(results)
     )
 
 
