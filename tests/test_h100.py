@@ -8,7 +8,7 @@ from jax import lax
 
 import jmp_rewrite as amp
 from benchmarks import h100, steps
-from benchmarks.models import DenseNet
+from benchmarks.models import DenseNet, layers
 
 pytestmark = pytest.mark.skipif(not h100.available(), reason="needs the h100 extra")
 
@@ -44,6 +44,23 @@ def test_every_library_call_has_half_operands(dtype, name):
     params = {"conv": shaped(64, 64, 3, 3), "dense": shaped(64, 64)}
     step = cost(amp.autocast(loss, dtype=dtype), params, shaped(8, 64, 16, 16), dtype == "float16")
     assert step.product_dtypes == {name: 11}
+
+
+@pytest.mark.parametrize("activation", [jax.nn.relu, jax.nn.silu])
+def test_no_activation_or_cotangent_is_written_in_float32(activation):
+    def loss(params, x):
+        x = layers.conv(params["conv"], x, None)
+        for _ in range(2):
+            h = activation(layers.BatchNorms(None, None)(params["norm"], x))
+            x = x + layers.conv(params["conv"], h, None)
+        return layers.conv(params["conv"], x, None).sum()
+
+    new = layers.Initializer(None)
+    params = {"conv": new.conv(3, 64, 64), "norm": new.norm(64)}
+    gradient = jax.grad(amp.autocast(loss, dtype="bfloat16"))
+    kernels = h100.cost_of(gradient, params, shaped(32, 56, 56, 64)).kernels
+    written = {shape for kernel in kernels for shape in kernel.results}
+    assert "bf16[32,56,56,64]" in written and "f32[32,56,56,64]" not in written
 
 
 def test_concatenated_features_cost_no_more_than_cast_by_hand():

@@ -127,6 +127,8 @@ class _Planner:
                 makes, reason = (False,), f"{reason}; returns float32: {why}"
         elif op.op_class is OpClass.INFER and eqn.primitive.name in KERNELS:
             return self._kernel(op)
+        elif op.op_class is OpClass.INFER and self._is_shared_sum_of_halves(eqn):
+            reason = "a sum of two half values with several readers, stored in half"
         elif op.op_class is not OpClass.ALLOW and not self._follows_half_operands(op):
             reads, makes = (False,) * len(reads), (False,) * len(makes)
         follows = any(reads) and op.op_class is OpClass.CLEAR
@@ -150,6 +152,19 @@ class _Planner:
         if self.analysis.fact(result).tangent or not is_float32(result):
             return None
         return _why_unrounded(self.uses[result])
+
+    def _is_shared_sum_of_halves(self, eqn: JaxprEqn) -> bool:
+        """One half addition rounds like a float32 one, and can be part of a product's kernel."""
+        if eqn.primitive.name != "add":
+            return False
+        (result,) = eqn.outvars
+        use = self.uses[result]
+        return (
+            all(self.is_half(v) and self.analysis.is_full_size(v, result) for v in eqn.invars)
+            and self.analysis.fact(result).bounded
+            and use & (uses.SHARED | uses.COMPUTED | uses.EXACT) == uses.SHARED | uses.COMPUTED
+            and not _why_unrounded(use)
+        )
 
     def _follows_half_operands(self, op: Op) -> bool:
         if op.op_class is not OpClass.CLEAR or not any(map(self.is_half, op.eqn.invars)):

@@ -59,6 +59,22 @@ def test_a_selection_between_products_keeps_both_derivatives(otherwise, dtype):
     assert error(jax.jvp(half, (X, W), (X, W)), jax.jvp(f, (X, W), (X, W))) < TOLERANCE[dtype]
 
 
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("activation", [jax.nn.silu, jax.nn.gelu, jax.nn.softplus])
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_residual_blocks_with_norms(norm_first, activation, dtype):
+    def f(w, scale, bias):
+        x, norm = X @ w, lambda h: jax.nn.standardize(h, 0) * scale + bias
+        for _ in range(2):
+            x = x + activation(norm(x)) @ w if norm_first else activation(x + norm(x @ w))
+        return norm(x) @ w
+
+    args, half = (W, 1 + W[0], W[1]), amp.autocast(f, dtype=dtype)
+    for actual, expected in zip(jax.vjp(half, *args)[1](X), jax.vjp(f, *args)[1](X), strict=True):
+        assert error(actual, expected) < TOLERANCE[dtype]
+    assert error(jax.jvp(half, args, args), jax.jvp(f, args, args)) < TOLERANCE[dtype]
+
+
 def test_a_loop_stacks_only_half_activations():
     def f(x, ws):
         return lax.scan(lambda c, w: (c + jax.nn.gelu(c @ w) @ w.T, None), x, ws)[0]

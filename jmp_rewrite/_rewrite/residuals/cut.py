@@ -24,7 +24,7 @@ VIEWS = {"reshape", "squeeze", "stop_gradient"}
 _MEMORY_WEIGHT = 2.5
 # Writing such activations again may add this share to the traffic of a training step, which is
 # about six times that of its forward products.
-_TRAFFIC_BUDGET = 0.03 * 6
+_TRAFFIC_BUDGET = 0.02 * 6
 _FUSED_OP = 1e-3  # Breaks ties toward less recomputation.
 _MAX_SOURCES = 8  # Reading more tensors than this is never the cheapest, so stop counting.
 _CAPACITY = 2**30  # SciPy's flows are int32.

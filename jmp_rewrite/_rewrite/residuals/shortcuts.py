@@ -40,7 +40,9 @@ def apply(outputs: Sequence[Value], tangents: Sequence[Value]) -> None:
         if node.linear:
             _normalize_in_one_pass(node, readers)
     nodes = needed_for(tangents)
-    _sum_bias_gradients_from_half([node for node in nodes if node.linear], tangents)
+    linear = [node for node in nodes if node.linear]
+    _sum_bias_gradients_from_half(linear, tangents)
+    _mask_in_half(linear, tangents)
     at_hand = _made_from_factors(nodes)
     for node in nodes:
         if node.name == "mul" and node.linear:
@@ -52,11 +54,8 @@ def apply(outputs: Sequence[Value], tangents: Sequence[Value]) -> None:
                     node.inputs[i] = rebuilt[v]
         elif node.name == "gather" and node.linear:
             _pick_with_a_mask(node)
-        elif node.name == "gt" and not readers[node.outputs[0]]:
-            if node.inputs[0] not in at_hand:
-                _mask_from_result(node, readers)
-        elif node.name == "convert_element_type" and node.linear:
-            _mask_in_half(node)
+        elif node.name == "gt" and not readers[node.outputs[0]] and node.inputs[0] not in at_hand:
+            _mask_from_result(node, readers)
 
 
 def _made_from_factors(nodes: Sequence[Node]) -> set[Value]:
@@ -73,16 +72,26 @@ def _made_from_factors(nodes: Sequence[Node]) -> set[Value]:
     return read | {v for v in source if source[v] in read}
 
 
-def _mask_in_half(node: Node) -> None:
-    """Masks a half cotangent before it is widened, so that XLA can store it masked.
+def _mask_in_half(nodes: Sequence[Node], tangents: Sequence[Value]) -> None:
+    """Masks a half value's cotangent in half, so that XLA can store it masked.
 
     Otherwise XLA stores the mask, and each of the later kernels reads both.
     """
-    select, (result,) = node.inputs[0].node, node.outputs
-    if select and select.name == "select_n" and is_half(result):
-        half = result.dtype
-        run = lambda args: [lax.select_n(args[0], *(cast(case, half) for case in args[1:]))]
-        node.edit("of each case", run, list(select.inputs))
+    halves: dict[Value, Any] = {}
+    read_in_float32 = set(tangents)
+    for node in nodes:
+        if node.name == "convert_element_type" and is_half(node.outputs[0]):
+            halves[node.inputs[0]] = node.outputs[0].dtype
+        else:
+            read_in_float32.update(node.inputs)
+    for v, half in halves.items():
+        if v.node and v.node.name == "select_n" and v not in read_in_float32:
+            v.node.edit(half, functools.partial(_select_in, half, v.aval))
+
+
+def _select_in(half: Any, aval: Any, args: Sequence[Any]) -> list[Any]:
+    selected = lax.select_n(args[0], *(cast(case, half) for case in args[1:]))
+    return [cast(selected, aval.dtype, aval.weak_type)]
 
 
 def _half_copy(value: Value, readers: dict[Value, list[Any]]) -> Value | None:
@@ -216,21 +225,37 @@ def _is_zero(value: Value) -> bool:
 
 
 def _sum_bias_gradients_from_half(nodes: Sequence[Node], tangents: Sequence[Value]) -> None:
-    """In `product + bias`, makes the bias read the half cotangent that the product needs.
+    """In `product + bias` and `activation(norm + bias)`, stores the sum's cotangent in half.
 
-    The sum stays float32. Otherwise XLA writes the cotangent in float32 for its two readers. A
-    cotangent that has not been half before, like the loss's own, is left unrounded.
+    The bias's gradient still adds up in float32. XLA would otherwise write the cotangent in float32
+    for its several readers. One that has not been half before, like the loss's own, is unrounded.
     """
     never_half = {v for v in tangents if not is_half(v)}
+    readers: dict[Value, list[Node]] = defaultdict(list)
     for node in reversed(nodes):
         if not never_half.isdisjoint(node.outputs):
             never_half.update(v for v in node.inputs if not is_half(v))
+        for v in node.inputs:
+            readers[v].append(node)
+    in_use = next((v.dtype.name for v in readers if v.linear and is_half(v)), None)
     for node in nodes:
         if node.name != "add" or node.outputs[0] in never_half:
             continue
         small, large = sorted(node.inputs, key=lambda v: v.size)
-        if small.linear and small.size < large.size and (half := _widened_from(large)):
+        if not small.linear or small.size == large.size:
+            continue
+        if half := _widened_from(large):
             node.edit(half, functools.partial(_through_half, node.run, half))
+        elif in_use and (last := _before_activation(node, readers)) and not last.edits:
+            last.edit(in_use, functools.partial(_through_half, last.run, in_use))
+
+
+def _before_activation(bias: Node, readers: dict[Value, list[Node]]) -> Node | None:
+    """The sum that a smooth activation reads: a norm's bias, or a skip connection after it."""
+    after = readers[bias.outputs[0]]
+    last = after[0] if [node.name for node in after] == ["add"] else bias
+    names = [node.name for node in readers[last.outputs[0]]]
+    return last if len(names) > 1 and set(names) == {"mul"} else None  # The product rule's terms.
 
 
 def _widened_from(value: Value) -> Any:
