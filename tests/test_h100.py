@@ -64,7 +64,7 @@ def test_no_activation_or_cotangent_is_written_in_float32(activation):
 
 
 def test_concatenated_features_cost_no_more_than_cast_by_hand():
-    model = DenseNet(depths=(3,), batch_size=32)
+    model = DenseNet(depths=(4,))
     ours, by_hand = (
         h100.cost_of(steps.build(model, "grad", variant).run, *model.shapes())
         for variant in ("autocast-bf16", "by-hand")

@@ -79,9 +79,12 @@ def _mask_in_half(nodes: Sequence[Node], tangents: Sequence[Value]) -> None:
     """
     halves: dict[Value, Any] = {}
     read_in_float32 = set(tangents)
+    # XLA would share the mask's zeros with those of max-pool's scatter, and store them.
+    pooled = {node.inputs[0] for node in nodes if node.name == "select_and_gather_add"}
     for node in nodes:
-        if node.name == "convert_element_type" and is_half(node.outputs[0]):
-            halves[node.inputs[0]] = node.outputs[0].dtype
+        result = node.outputs[0]
+        if node.name == "convert_element_type" and is_half(result) and result not in pooled:
+            halves[node.inputs[0]] = result.dtype
         else:
             read_in_float32.update(node.inputs)
     for v, half in halves.items():
