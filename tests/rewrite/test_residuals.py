@@ -177,3 +177,29 @@ def test_differentiating_leaves_the_value_alone():
     f = lambda a: jnp.where(a > 0, a + 1, 0).sum() + (jax.nn.relu(a) @ W).sum()
     value, _ = jax.value_and_grad(amp.autocast(f, dtype="f16"))(jnp.full((1, 16), 1e-9))
     assert value == 16
+
+
+@pytest.mark.parametrize("logged", ["before", "after"])
+@pytest.mark.parametrize("activation", [jax.nn.relu, jax.nn.silu])
+def test_the_function_s_own_float16_cast_rounds_no_other_gradient(activation, logged):
+    def loss(scale, bias):
+        h = activation(X * scale + bias)
+        total = 1e-12 * (h @ W).sum()  # Its cotangents are zero in float16.
+        return total, (h if logged == "after" else X * scale).astype(jnp.float16)
+
+    def gradient(f):
+        return jax.grad(f, (0, 1), has_aux=True)(W[0], W[1])[0]
+
+    actual = gradient(amp.autocast(loss, dtype="bf16"))
+    assert error(actual, gradient(loss)) < TOLERANCE["bfloat16"]
+
+
+def test_a_bias_on_the_function_s_own_float16_value_keeps_its_gradient():
+    def loss(x, bias):
+        return 1e-12 * ((x.astype(jnp.float32) + bias) @ W).sum()
+
+    def gradient(f):
+        return jax.grad(f, (0, 1))(X.astype(jnp.float16), W[0])[1]
+
+    actual = gradient(amp.autocast(loss, dtype="bf16"))
+    assert error(actual, gradient(loss)) < TOLERANCE["bfloat16"]

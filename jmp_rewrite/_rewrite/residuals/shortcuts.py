@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jmp_rewrite._policy import HALF_DTYPES
 from jmp_rewrite._rewrite.casts import cast
 from jmp_rewrite._rewrite.op_classes import FUSIBLE
 from jmp_rewrite._rewrite.residuals.graph import (
@@ -63,7 +64,7 @@ def _made_from_factors(nodes: Sequence[Node]) -> set[Value]:
     source: dict[Value, Value] = {}
     for node in nodes:
         if node.name in FUSIBLE and not node.linear:
-            (result, *_) = node.outputs
+            result = node.outputs[0]
             full_size = {source.get(v, v) for v in node.inputs if v.size == result.size}
             if len(full_size) == 1:
                 source[result] = full_size.pop()
@@ -77,23 +78,26 @@ def _mask_in_half(nodes: Sequence[Node], tangents: Sequence[Value]) -> None:
 
     Otherwise XLA stores the mask, and each of the later kernels reads both.
     """
-    halves: dict[Value, Any] = {}
-    read_in_float32 = set(tangents)
+    read_as = defaultdict(set, {v: {str(v.dtype)} for v in tangents})
     # XLA would share the mask's zeros with those of max-pool's scatter, and store them.
     pooled = {node.inputs[0] for node in nodes if node.name == "select_and_gather_add"}
     for node in nodes:
         result = node.outputs[0]
-        if node.name == "convert_element_type" and is_half(result) and result not in pooled:
-            halves[node.inputs[0]] = result.dtype
-        else:
-            read_in_float32.update(node.inputs)
-    for v, half in halves.items():
-        if v.node and v.node.name == "select_n" and v not in read_in_float32:
+        narrows = node.name == "convert_element_type" and is_half(result) and result not in pooled
+        for v in node.inputs:
+            read_as[v].add(str((result if narrows else v).dtype))
+    for v, dtypes in read_as.items():
+        if v.node and v.node.name == "select_n" and not is_half(v) and (half := _one_half(dtypes)):
             v.node.edit(half, functools.partial(_select_in, half, v.aval))
 
 
-def _select_in(half: Any, aval: Any, args: Sequence[Any]) -> list[Any]:
-    selected = lax.select_n(args[0], *(cast(case, half) for case in args[1:]))
+def _one_half(dtypes: set[str]) -> str | None:
+    """A function's own casts can bring in the other half dtype, with another range."""
+    return next((half for half in HALF_DTYPES if dtypes == {half}), None)
+
+
+def _select_in(half: str, aval: Any, args: Sequence[Any]) -> list[Any]:
+    selected = lax.select_n(args[0], *(cast(case, jnp.dtype(half)) for case in args[1:]))
     return [cast(selected, aval.dtype, aval.weak_type)]
 
 
@@ -233,24 +237,23 @@ def _sum_bias_gradients_from_half(nodes: Sequence[Node], tangents: Sequence[Valu
     The bias's gradient still adds up in float32. XLA would otherwise write the cotangent in float32
     for its several readers. One that has not been half before, like the loss's own, is unrounded.
     """
-    never_half = {v for v in tangents if not is_half(v)}
+    arrives_in = defaultdict(set, {v: {str(v.dtype)} for v in tangents})
     readers: dict[Value, list[Node]] = defaultdict(list)
     for node in reversed(nodes):
-        if not never_half.isdisjoint(node.outputs):
-            never_half.update(v for v in node.inputs if not is_half(v))
+        dtypes = {dtype for v in node.outputs for dtype in arrives_in[v]}
         for v in node.inputs:
+            arrives_in[v] |= {str(v.dtype)} if is_half(v) else dtypes
             readers[v].append(node)
-    in_use = next((v.dtype.name for v in readers if v.linear and is_half(v)), None)
     for node in nodes:
-        if node.name != "add" or node.outputs[0] in never_half:
+        if node.name != "add" or not (half := _one_half(arrives_in[node.outputs[0]])):
             continue
         small, large = sorted(node.inputs, key=lambda v: v.size)
         if not small.linear or small.size == large.size:
             continue
-        if half := _widened_from(large):
+        if _widened_from(large) == half:
             node.edit(half, functools.partial(_through_half, node.run, half))
-        elif in_use and (last := _before_activation(node, readers)) and not last.edits:
-            last.edit(in_use, functools.partial(_through_half, last.run, in_use))
+        elif (last := _before_activation(node, readers)) and not last.edits:
+            last.edit(half, functools.partial(_through_half, last.run, half))
 
 
 def _before_activation(bias: Node, readers: dict[Value, list[Node]]) -> Node | None:
