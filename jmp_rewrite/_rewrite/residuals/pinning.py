@@ -28,8 +28,15 @@ def recompute_just_in_time(tangents: Sequence[Value], saved: set[Value]) -> None
 
 
 def recomputed_from(tangents: Sequence[Value], saved: set[Value]) -> set[Value]:
-    recomputed = [node for node in needed_for(tangents, saved) if not node.linear]
-    return {v for node in recomputed for v in node.inputs if v in saved and v.size > 1}
+    return _saved_inputs(_recomputed(tangents, saved), saved)
+
+
+def _recomputed(tangents: Sequence[Value], saved: set[Value]) -> list[Node]:
+    return [node for node in needed_for(tangents, saved) if not node.linear]
+
+
+def _saved_inputs(nodes: Sequence[Node], saved: set[Value]) -> set[Value]:
+    return {v for node in nodes for v in node.inputs if v in saved and v.size > 1}
 
 
 def behind_barriers(tangents: Sequence[Value], saved: set[Value]) -> set[Value]:
@@ -38,11 +45,12 @@ def behind_barriers(tangents: Sequence[Value], saved: set[Value]) -> set[Value]:
     A barrier puts its operand in memory. An input may be a concatenation that never gets there, so
     it has none unless it leads to an op that XLA would rather store than repeat.
     """
+    recomputed = _recomputed(tangents, saved)
     dear: set[Value] = set()
-    for node in reversed(needed_for(tangents, saved)):
-        if not node.linear and (node.name not in CHEAP or not dear.isdisjoint(node.outputs)):
+    for node in reversed(recomputed):
+        if node.name not in CHEAP or not dear.isdisjoint(node.outputs):
             dear.update(v for v in node.inputs if v.size == node.outputs[0].size)
-    return {v for v in recomputed_from(tangents, saved) if v.node or v in dear}
+    return {v for v in _saved_inputs(recomputed, saved) if v.node or v in dear}
 
 
 def round_like_the_backward_pass(outputs: Sequence[Value], saved: set[Value]) -> None:
