@@ -9,7 +9,7 @@ from setuptools import Extension, setup
 
 # A kernel built on newer FFI headers than the jaxlib that runs it breaks JAX's CPU backend.
 OLDEST_JAXLIB = "0.10.2"
-SOURCES = "jmp_rewrite/_l2_normalize/csrc"
+SOURCES = "jmp_rewrite/_kernels/l2_normalize/csrc"
 # One binary serves every Python from 3.11, except the free-threaded builds.
 STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
@@ -21,7 +21,7 @@ def extensions() -> list[Extension]:
         warnings.warn(message, stacklevel=1)
         return []
     kernels = Extension(
-        "jmp_rewrite._l2_normalize._cpu_kernels",
+        "jmp_rewrite._kernels.l2_normalize._cpu_kernels",
         sources=sorted(glob(f"{SOURCES}/*.cc")),
         depends=sorted(glob(f"{SOURCES}/*.h")),
         define_macros=[("Py_LIMITED_API", "0x030B0000")] if STABLE_ABI else [],

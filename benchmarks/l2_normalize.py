@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jmp_rewrite as amp
-from jmp_rewrite._l2_normalize import cpu
+from jmp_rewrite._kernels.l2_normalize import cpu
 
 CPU_SHAPES = ["65536x128", "4096x1024", "1024x8192", "262144x16", "20000x300"]
 # Large enough to leave a GPU's cache and to hide the cost of a launch.

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jmp_rewrite._l2_normalize import cpu
+from jmp_rewrite._kernels.l2_normalize import cpu
 
 pytestmark = pytest.mark.skipif(not cpu.available(), reason="the extension is not built")
 
@@ -158,6 +158,6 @@ def test_bad_calls_raise(x, g, instruction_set, message):
 
 def test_import_starts_no_backend():
     # JAX refuses this option once a backend has started.
-    code = "import jax, jmp_rewrite._l2_normalize.cpu; jax.config.update('jax_num_cpu_devices', 3)"
-    result = subprocess.run([sys.executable, "-c", code], cwd=Path(cpu.__file__).parents[2])
+    code = "import jax, jmp_rewrite; jax.config.update('jax_num_cpu_devices', 3)"
+    result = subprocess.run([sys.executable, "-c", code], cwd=Path(cpu.__file__).parents[3])
     assert result.returncode == 0

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 import jmp_rewrite as amp
 from benchmarks import h100
-from jmp_rewrite._l2_normalize import gpu
+from jmp_rewrite._kernels.l2_normalize import gpu
 
 TOLERANCE = {"float32": 1e-6, "bfloat16": 4e-3, "float16": 5e-4}
 needs_h100 = pytest.mark.skipif(not h100.available(), reason="needs the h100 extra")

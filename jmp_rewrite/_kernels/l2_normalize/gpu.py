@@ -12,7 +12,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jmp_rewrite import _compat
-from jmp_rewrite._l2_normalize import maths
+from jmp_rewrite._kernels.l2_normalize import maths
 
 _MAX_WIDTH = 8192  # Wider rows come close to spilling out of registers.
 _WARPGROUP = 128  # Threads.

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from jmp_rewrite._l2_normalize import maths
-from jmp_rewrite._l2_normalize.primitives import backward_p, forward_p, through_xla
+from jmp_rewrite._kernels.l2_normalize import maths
+from jmp_rewrite._kernels.l2_normalize.primitives import backward_p, forward_p, through_xla
 
 
 def l2_normalize(

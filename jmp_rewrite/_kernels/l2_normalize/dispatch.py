@@ -1,26 +1,16 @@
 """Which kernel serves a shape on a target. XLA serves whatever none of them does."""
 
 import math
-import re
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 from jmp_rewrite import _compat
 from jmp_rewrite._devices import preferred_dtype
-from jmp_rewrite._l2_normalize import cpu
+from jmp_rewrite._kernels import targets
+from jmp_rewrite._kernels.l2_normalize import cpu
 
 Kernel = Callable[..., Any]
-
-# For compiling ahead of time, where a GPU has only a name. To add one, add a row.
-_CAPABILITIES = {
-    "A100|A30": "8.0",
-    "A10|A40": "8.6",
-    "L4|L40S?": "8.9",
-    "H100|H200|GH200": "9.0",
-    "B200|GB200": "10.0",
-    "B300|GB300": "10.3",
-}
 
 
 def choose(
@@ -38,8 +28,8 @@ def choose(
     # Of the kernels, JAX promises to keep loading only Mosaic's from an exported function.
     if platform == "cpu":
         return _on_cpu if cpu.available() and not target.for_export else None
-    capability = _capability(target.device)
-    if platform is None or not capability or capability.startswith("gfx") != (platform == "rocm"):
+    capability = targets.compute_capability(platform, target)
+    if capability is None:
         return None
     if math.prod(shape) >= 2**31:  # The kernels' offsets are not known to be safe beyond this.
         return None
@@ -53,7 +43,7 @@ def _on_cpu(x: Any, cotangent: Any = None, *, epsilon: float, out_dtype: Any) ->
 
 
 def _on_gpu(capability: str, width: int, for_export: bool) -> Kernel | None:
-    from jmp_rewrite._l2_normalize import gpu  # Importing Pallas takes a second.
+    from jmp_rewrite._kernels.l2_normalize import gpu  # Importing Pallas takes a second.
 
     # The architectures with fast bfloat16 are also those that XLA compiles Triton for.
     if (
@@ -61,20 +51,11 @@ def _on_gpu(capability: str, width: int, for_export: bool) -> Kernel | None:
         != "bfloat16"
     ):
         return None
-    if not capability.startswith("gfx") and gpu.mosaic_fits(width):
-        version = tuple(map(int, re.findall(r"\d+", capability)))
-        # Code for another architecture than the GPU's aborts the process.
-        if version >= (9, 0) and version == _compat.mosaic_architecture():
-            return gpu.mosaic
+    version = targets.nvidia_version(capability)
+    runs_mosaic = version is not None and version >= (9, 0)
+    # Code for another architecture than the GPU's aborts the process.
+    if runs_mosaic and gpu.mosaic_fits(width) and version == _compat.mosaic_architecture():
+        return gpu.mosaic
     if gpu.triton_fits(width) and not for_export and _compat.triton_can_lower():
         return gpu.triton
     return None
-
-
-def _capability(device: Any) -> str | None:
-    if capability := getattr(device, "compute_capability", None):
-        return str(capability)
-    if device.device_kind.startswith("gfx"):
-        return device.device_kind
-    names = _CAPABILITIES.items()
-    return next((c for name, c in names if re.search(rf"\b({name})\b", device.device_kind)), None)

@@ -19,7 +19,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jmp_rewrite import _compat
-from jmp_rewrite._l2_normalize import dispatch, maths
+from jmp_rewrite._kernels.l2_normalize import dispatch, maths
 
 
 def through_xla(

@@ -1,0 +1,1 @@
+"""Hand-written kernels, a folder each, and what they share."""
