@@ -2,7 +2,6 @@
 
 import re
 import subprocess
-from importlib.metadata import files
 
 import jax
 import jax.numpy as jnp
@@ -96,13 +95,13 @@ def test_the_choice_of_kernel(platform, device, shape, dtype, kernel):
     assert kernels_in(text) == ([kernel] * 2 if kernel else [])
 
 
-@pytest.mark.parametrize(("width", "kernels"), [(1024, ["mosaic"] * 2), (768, [])])
-def test_export_for_an_h100(width, kernels):
+@pytest.mark.parametrize("width", [1024, 768], ids=["fits mosaic", "fits triton"])
+def test_an_export_on_an_h100_is_plain_xla(width):
     x = jax.ShapeDtypeStruct((64, width), jnp.bfloat16)
     mesh = AbstractMesh((), (), abstract_device=AbstractDevice(H100, None, "gpu"))
     with jax.sharding.use_abstract_mesh(mesh):
         exported = jax.export.export(jax.jit(both_passes), platforms=["cuda"])(x, x)
-    assert kernels_in(exported.mlir_module()) == kernels
+    assert "custom_call" not in exported.mlir_module()
 
 
 @needs_h100
@@ -113,13 +112,12 @@ def test_one_kernel_each_way_with_wide_loads_and_no_spills(width, dtype, tmp_pat
     x = jax.ShapeDtypeStruct((4099, width), dtype)
     compiled = h100.compile(both_passes, x, x, xla_dump_to=str(tmp_path), xla_dump_emitter_re=".*")
     assert len(h100.cost(compiled).kernels) == 2
-    (ptxas,) = (f.locate() for f in files("nvidia-cuda-nvcc") if f.name == "ptxas")
     listings = {p.read_text(): p for p in tmp_path.glob("*.ptx") if "ld.global" in p.read_text()}
     assert sum(text.count(".entry") for text in listings) == 2
     for text, path in listings.items():
         loads = re.findall(r"ld\.global\S*", text)
         assert all(re.search(r"v4\.[bfu]32|v2\.[bu]64|v8\.b16", load) for load in loads), loads
-        command = [ptxas, "-v", "-arch=sm_90a", path, "-o", tmp_path / "kernel.cubin"]
+        command = [h100.ptxas(), "-v", "-arch=sm_90a", path, "-o", tmp_path / "kernel.cubin"]
         log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
         assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
 

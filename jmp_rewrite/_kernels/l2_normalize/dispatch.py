@@ -25,15 +25,17 @@ def choose(
         or not (target.is_local or target.can_partition)
     ):
         return None
-    # Of the kernels, JAX promises to keep loading only Mosaic's from an exported function.
+    # An export may be compiled anywhere, and a kernel for another GPU aborts the process.
+    if target.for_export:
+        return None
     if platform == "cpu":
-        return _on_cpu if cpu.available() and not target.for_export else None
+        return _on_cpu if cpu.available() else None
     capability = targets.compute_capability(platform, target)
     if capability is None:
         return None
     if math.prod(shape) >= 2**31:  # The kernels' offsets are not known to be safe beyond this.
         return None
-    return _on_gpu(capability, math.prod(shape[a] for a in axes), target.for_export)
+    return _on_gpu(capability, math.prod(shape[a] for a in axes))
 
 
 def _on_cpu(x: Any, cotangent: Any = None, *, epsilon: float, out_dtype: Any) -> Any:
@@ -42,7 +44,7 @@ def _on_cpu(x: Any, cotangent: Any = None, *, epsilon: float, out_dtype: Any) ->
     return cpu.backward(x, cotangent, epsilon=epsilon)
 
 
-def _on_gpu(capability: str, width: int, for_export: bool) -> Kernel | None:
+def _on_gpu(capability: str, width: int) -> Kernel | None:
     from jmp_rewrite._kernels.l2_normalize import gpu  # Importing Pallas takes a second.
 
     # The architectures with fast bfloat16 are also those that XLA compiles Triton for.
@@ -56,6 +58,6 @@ def _on_gpu(capability: str, width: int, for_export: bool) -> Kernel | None:
     # Code for another architecture than the GPU's aborts the process.
     if runs_mosaic and gpu.mosaic_fits(width) and version == _compat.mosaic_architecture():
         return gpu.mosaic
-    if gpu.triton_fits(width) and not for_export and _compat.triton_can_lower():
+    if gpu.triton_fits(width) and _compat.triton_can_lower():
         return gpu.triton
     return None
