@@ -7,7 +7,7 @@ from glob import glob
 
 from setuptools import Extension, setup
 
-# A kernel built on newer FFI headers than the jaxlib that runs it breaks JAX's CPU backend.
+# jaxlib refuses a kernel that was built on newer FFI headers than its own.
 OLDEST_JAXLIB = "0.10.2"
 SOURCES = "jmp_rewrite/_kernels/l2_normalize/csrc"
 # One binary serves every Python from 3.11, except the free-threaded builds.

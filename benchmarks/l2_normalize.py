@@ -154,7 +154,7 @@ def main() -> None:
 
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
     if on_cpu:
-        print("CPU kernel:", cpu.instruction_sets()[0] if cpu.available() else "not built")
+        print("CPU kernel:", cpu.instruction_sets()[0] if cpu.available() else "not available")
     for dtype in options.dtypes:
         print()
         print_table(dtype, options)

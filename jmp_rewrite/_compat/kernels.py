@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 from jax._src import config, core, dispatch, sharding_impls
 from jax._src.interpreters import batching, mlir
+from jax._src.lib import _jax
 from jax.extend.backend import get_default_device
 from jax.extend.core import Primitive
 from jax.sharding import AbstractMesh
@@ -27,6 +28,14 @@ def lower_with_devices(primitive: Primitive) -> None:
     """Compiles eager calls of the primitive, and tells its lowering rules the devices."""
     primitive.def_impl(functools.partial(dispatch.apply_primitive, primitive))
     dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def register_cpu_kernel(name: str, handler: Any) -> None:
+    """Raises `JaxRuntimeError` if this jaxlib refuses the handler's FFI version.
+
+    `jax.ffi.register_ffi_target` waits until the CPU backend starts, and a refusal then stops it.
+    """
+    _jax.register_custom_call_target(name, handler, "cpu", api_version=1)
 
 
 def lowering_target(ctx: Any) -> Target:

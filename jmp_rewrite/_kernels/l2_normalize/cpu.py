@@ -1,11 +1,14 @@
 """Calls the optional C++ kernels in `csrc/` on non-empty `[rows, width]` arrays."""
 
 import importlib
+import warnings
 from types import ModuleType
 
 import jax
 import numpy as np
 from jax.typing import DTypeLike
+
+from jmp_rewrite import _compat
 
 _FORWARD = "jmp_rewrite_l2_normalize_forward"
 _BACKWARD = "jmp_rewrite_l2_normalize_backward"
@@ -16,8 +19,16 @@ def _load_extension() -> ModuleType | None:
         extension = importlib.import_module("._cpu_kernels", __package__)
     except ImportError:
         return None
-    jax.ffi.register_ffi_target(_FORWARD, extension.forward, platform="cpu")
-    jax.ffi.register_ffi_target(_BACKWARD, extension.backward, platform="cpu")
+    try:
+        _compat.register_cpu_kernel(_FORWARD, extension.forward)
+        _compat.register_cpu_kernel(_BACKWARD, extension.backward)
+    except jax.errors.JaxRuntimeError as error:
+        warnings.warn(
+            "l2_normalize runs through XLA on the CPU, because this jaxlib refuses its kernel. "
+            f"To get the kernel back, upgrade or reinstall jmp_rewrite. jaxlib said: {error}",
+            stacklevel=1,
+        )
+        return None
     return extension
 
 
@@ -25,7 +36,7 @@ _extension = _load_extension()
 
 
 def available() -> bool:
-    """Whether the extension was built at install."""
+    """Whether the extension was built at install, and this jaxlib accepts it."""
     return _extension is not None
 
 
