@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 import optax
 import pytest
+from extras import missing_extra
 
 import jmp_rewrite as amp
 
@@ -19,9 +20,17 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def docstring_examples():
     for found in pkgutil.walk_packages(amp.__path__, "jmp_rewrite."):
-        if not found.name.startswith("jmp_rewrite.examples"):
-            tests = doctest.DocTestFinder().find(importlib.import_module(found.name))
-            yield from (test for test in tests if test.examples)
+        if found.name.startswith("jmp_rewrite.examples"):
+            continue
+        try:
+            module = importlib.import_module(found.name)
+        except ModuleNotFoundError as error:
+            if not missing_extra(error):
+                raise
+            skip = pytest.mark.skip(reason=f"needs {missing_extra(error)}")
+            yield pytest.param(None, id=found.name, marks=skip)
+        else:
+            yield from (test for test in doctest.DocTestFinder().find(module) if test.examples)
 
 
 @pytest.fixture(autouse=True)
@@ -38,11 +47,18 @@ def test_page(page):
     text = page.read_text("utf-8")
     blocks = list(BLOCK.finditer(text))
     assert len(blocks) == text.count("```python"), "a block is indented or not closed"
-    namespace = {"__name__": "__main__"}
+    namespace, missing = {"__name__": "__main__"}, []
     for block in blocks:
         # Padded, so that a traceback gives the line in the page.
         source = "\n" * text.count("\n", 0, block.start(1)) + block[1]
-        exec(compile(source, str(page), "exec"), namespace)
+        try:
+            exec(compile(source, str(page), "exec"), namespace)
+        except ModuleNotFoundError as error:
+            if not missing_extra(error):
+                raise
+            missing.append(missing_extra(error))
+    if missing:
+        pytest.skip(f"ran all but the blocks that need {', '.join(missing)}")
 
 
 @pytest.mark.parametrize("example", list(docstring_examples()), ids=lambda test: test.name)

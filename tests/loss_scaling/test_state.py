@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
@@ -37,6 +36,7 @@ def test_the_checkpoint_format_is_frozen(x64):
 
 
 def through_orbax(tree, template, path):
+    ocp = pytest.importorskip("orbax.checkpoint", exc_type=ImportError)
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(path / "checkpoint", tree)
         checkpointer.wait_until_finished()
