@@ -6,7 +6,6 @@ On a GPU or TPU it runs the steps. Elsewhere it compiles them for an H100, and r
 """
 
 import argparse
-import functools
 import importlib.util
 import itertools
 import multiprocessing
@@ -25,6 +24,7 @@ from benchmarks.report import Case, Figures, Report
 from benchmarks.timing import seconds_per_step
 
 TORCH = "torch-bf16"
+PACKAGES = {"jmp": "jmp", TORCH: "torch"}  # The variants that need one.
 Results = Iterator[tuple[Case, Figures]]
 
 
@@ -36,20 +36,25 @@ def compiled_costs(models: dict[str, Model], cases: list[Case]) -> Results:
 
 
 def measured_costs(models: dict[str, Model], cases: list[Case], seconds: float) -> Results:
+    """A model at a time, so that a run that is cut short has whole models to show."""
+    for name, model in models.items():
+        yield from _measure_model(model, [case for case in cases if case[0] == name], seconds)
+
+
+def _measure_model(model: Model, cases: list[Case], seconds: float) -> Results:
+    if not cases:
+        return
     # Compiling takes far longer than timing, so it uses every core, and ends before timing starts.
     jobs = []
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for name, mode, variant in cases:
-            step = steps.build(models[name], mode, variant)
-            state, batch = step.shapes(models[name])
-            run = jax.jit(step.run, donate_argnums=step.donate).lower(state, batch)
-            init = jax.jit(step.init).lower(models[name].shapes()[0])
+        for _, mode, variant in cases:
+            step = steps.build(model, mode, variant)
+            run = jax.jit(step.run, donate_argnums=step.donate).lower(*step.shapes(model))
+            init = jax.jit(step.init).lower(model.shapes()[0])
             jobs.append((step, pool.submit(init.compile), pool.submit(run.compile)))
 
-    data = functools.lru_cache(1)(lambda model: (model.init(), jax.device_put(model.batch())))
+    params, batch = model.init(), jax.device_put(model.batch())
     for case, (step, init, run) in zip(cases, jobs, strict=True):
-        model = models[case[0]]
-        params, batch = data(model)
         duration = _time(step, run.result(), init.result()(params), batch, seconds)
         figures = dict(examples_per_second=model.batch_size / duration)
         yield case, figures | dict(peak_bytes=_peak_bytes(run.result()))
@@ -81,7 +86,7 @@ def _peak_bytes(compiled: Any) -> int:
 def torch_costs(models: dict[str, Model], modes: list[str], seconds: float) -> Results:
     device = {"gpu": "cuda", "cpu": "cpu"}.get(jax.default_backend())
     names = [name for name, model in models.items() if isinstance(model, ResNet | GPT)]
-    if device is None or importlib.util.find_spec("torch") is None:
+    if device is None:
         return
     # In a process of its own, PyTorch loads its own cuDNN and gives all its memory back.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -96,17 +101,24 @@ def _torch_cost(*args: Any) -> Figures:
     return torch_models.measure(*args)
 
 
+def _installed(package: str, purpose: str) -> bool:
+    found = importlib.util.find_spec(package) is not None
+    if not found:
+        print(f"Skipping {purpose}: {package} is not installed.", file=sys.stderr)
+    return found
+
+
 def start(args: argparse.Namespace) -> tuple[Report, Results]:
     models = {name: (TINY if args.tiny else MODELS)[name] for name in args.models}
-    variants = [variant for variant in args.variants if variant != TORCH]
-    cases = list(itertools.product(models, args.modes, variants))
+    variants = [v for v in args.variants if v not in PACKAGES or _installed(PACKAGES[v], v)]
+    cases = list(itertools.product(models, args.modes, [v for v in variants if v != TORCH]))
     suffix = f"JAX {jax.__version__}" + (", tiny models" if args.tiny else "")
     if (args.method or ("compile" if jax.default_backend() == "cpu" else "run")) == "compile":
         if not h100.available():
             sys.exit("Compiling for an H100 needs the h100 extra. To time here, use --method run.")
         return Report(f"Compiled for an H100, not run; {suffix}"), compiled_costs(models, cases)
     # PyTorch goes first, while JAX holds no device memory.
-    first = torch_costs(models, args.modes, args.seconds) if TORCH in args.variants else ()
+    first = torch_costs(models, args.modes, args.seconds) if TORCH in variants else ()
     results = itertools.chain(first, measured_costs(models, cases, args.seconds))
     return Report(f"Run on {jax.devices()[0].device_kind}; {suffix}"), results
 
@@ -136,10 +148,11 @@ def main(argv: list[str] | None = None) -> None:
         report.rows[case] = figures
         report.save(args.output)  # An interrupted run keeps its finished rows.
     if not report.rows:
-        sys.exit("Nothing was measured: PyTorch must be installed, and only joins --method run.")
+        sys.exit("Nothing was measured: name an installed variant. PyTorch needs --method run.")
     report.save(args.output)
     print(report.table())
-    report.chart(args.output.with_suffix(".png"))
+    if _installed("matplotlib", "the chart"):
+        report.chart(args.output.with_suffix(".png"))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
 """The benchmarks' commands give complete reports. No test depends on how long a step takes."""
 
+import sys
+
 import pytest
 from helpers import products
 
 import jmp_rewrite as amp
-from benchmarks import h100, step_cost, trace_time
+from benchmarks import h100, step_cost, steps, trace_time
+from benchmarks.models import TINY
 from benchmarks.report import Report
 
 
@@ -20,7 +23,40 @@ def test_step_cost_runs_and_merges(tmp_path, capsys):
     assert list(report.rows) == [("llama", *case) for case in parts]
     assert all(f["examples_per_second"] > 0 and f["peak_bytes"] > 0 for f in report.rows.values())
     assert capsys.readouterr().out.endswith(report.table() + "\n")
+
+
+def test_step_cost_draws_a_chart(tmp_path):
+    pytest.importorskip("matplotlib")
+    Report("Run", {("gpt", "train", "by-hand"): {"peak_bytes": 1}}).save(tmp_path / "a")
+    step_cost.main(["--merge", str(tmp_path / "a"), f"--output={tmp_path / 'all.json'}"])
     assert (tmp_path / "all.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_step_cost_skips_what_is_not_installed(tmp_path, monkeypatch, capsys):
+    missing = ("jmp", "torch", "matplotlib")
+    for package in missing:
+        monkeypatch.setitem(sys.modules, package, None)
+    options = ["--tiny", "--models=llama", "--modes=apply", "--method=run", "--seconds=0.01"]
+    variants = ["--variants", "jmp", "torch-bf16", "float32"]
+    step_cost.main([*options, *variants, f"--output={tmp_path / 'cost.json'}"])
+    assert list(Report.load([tmp_path / "cost.json"]).rows) == [("llama", "apply", "float32")]
+    notes = capsys.readouterr().err
+    assert all(f"{package} is not installed" in notes for package in missing)
+
+
+def test_step_cost_saves_a_model_before_it_builds_the_next(tmp_path, monkeypatch):
+    build = steps.build
+
+    def interrupt_at_gpt(model, *args):
+        if model is TINY["gpt"]:
+            raise KeyboardInterrupt
+        return build(model, *args)
+
+    monkeypatch.setattr(steps, "build", interrupt_at_gpt)
+    options = ["--tiny", "--modes=apply", "--variants=float32", "--method=run", "--seconds=0.01"]
+    with pytest.raises(KeyboardInterrupt):
+        step_cost.main([*options, "--models", "llama", "gpt", f"--output={tmp_path / 'cost.json'}"])
+    assert list(Report.load([tmp_path / "cost.json"]).rows) == [("llama", "apply", "float32")]
 
 
 @pytest.mark.skipif(not h100.available(), reason="needs the h100 extra")
@@ -30,6 +66,18 @@ def test_step_cost_labels_compiled_figures(tmp_path):
     report = Report.load([tmp_path / "cost.json"])
     assert "not run" in report.source
     assert report.rows["gpt", "apply", "by-hand"]["moved_bytes"] > 0
+
+
+def test_ptxas_is_found_without_a_pip_package(tmp_path, monkeypatch):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/ptxas").touch(0o755)
+    monkeypatch.setitem(sys.modules, "nvidia", None)
+    monkeypatch.delenv("CUDA_ROOT", raising=False)
+    monkeypatch.delenv("CUDA_HOME", raising=False)
+    for variable, folder in [("PATH", tmp_path / "bin"), ("CUDA_HOME", tmp_path)]:
+        with monkeypatch.context() as patch:
+            patch.setenv(variable, str(folder))
+            assert h100.ptxas() == str(tmp_path / "bin/ptxas")
 
 
 def test_ratios_are_to_the_same_model_cast_by_hand():
