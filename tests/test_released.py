@@ -1,0 +1,132 @@
+"""Programs and files from release 0.1.0 keep working.
+
+That release wrote the files in `released/`. They stand for what users have stored, so they are
+never written again.
+"""
+
+import inspect
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import error, normal
+
+import jmp_rewrite as amp
+
+STORED = Path(__file__).parent / "released"
+EXPECTED = json.loads((STORED / "expected.json").read_text("utf-8"))
+W, X = normal(0, 16, 16, scale=0.25), normal(1, 2, 8, 16)
+OPTIMIZER = amp.with_loss_scaling(
+    optax.adam(0.1), amp.DynamicLossScale(growth_interval=3, hysteresis=2)
+)
+
+
+@pytest.mark.parametrize("name", EXPECTED["signatures"])
+def test_signatures_only_grow(name):
+    assert name in amp.__all__
+    released = EXPECTED["signatures"][name]
+    parameters = inspect.signature(getattr(amp, name)).parameters.values()
+    now = [[p.name, p.kind.name] for p in parameters]
+    assert [p for p in now if p in released] == released
+    # A new parameter may neither shift a positional one nor be required.
+    positional = [p for p in released if p[1] != "KEYWORD_ONLY"]
+    assert now[: len(positional)] == positional
+    assert all(p.default is not p.empty for p in parameters if p.name not in dict(released))
+
+
+def advance(state, factors):
+    """The state after these multiples of one gradient, and the scale's fields at each step."""
+    fields = "loss_scale", "good_steps", "finite", "skipped", "consecutive_skips", "stalled"
+    history = []
+    for factor in factors:
+        _, state = OPTIMIZER.update(factor * W, state)
+        history.append([getattr(amp.loss_scale_state(state), name).item() for name in fields])
+    return state, history
+
+
+def test_stored_optimizer_state_resumes():
+    serialization = pytest.importorskip("flax.serialization", exc_type=ImportError)
+    data = (STORED / "opt_state.msgpack").read_bytes()
+    stored = serialization.from_bytes(OPTIMIZER.init(W), data)
+    fresh, _ = advance(OPTIMIZER.init(W), [1, 1, 1, 1, jnp.inf])
+    for old, new in zip(jax.tree.leaves(stored), jax.tree.leaves(fresh), strict=True):
+        np.testing.assert_allclose(old, np.asarray(new), rtol=1e-5, strict=True)
+    assert advance(stored, [jnp.inf, 1, 1, 1, 1])[1] == EXPECTED["resumed"]
+
+
+def stored_policy():
+    return amp.Policy.from_json((STORED / "policy.json").read_text("utf-8"))
+
+
+def test_stored_policy_loads():
+    kept = ["/Block/Dense_0/dot_general:7", "*/dot_general:3", "*/head*"]
+    assert stored_policy() == amp.Policy(dtype="float16", ops={"tanh": "deny"}, keep_float32=kept)
+
+
+def test_stored_policy_names_the_same_products():
+    nn = pytest.importorskip("flax.linen", exc_type=ImportError)
+
+    class Block(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            x = x + nn.MultiHeadDotProductAttention(2)(x)
+            return nn.Dense(4, name="head")(nn.Dense(16)(jnp.tanh(nn.Dense(16)(x))))
+
+    params = jax.eval_shape(Block().init, jax.random.key(0), X)
+    rows = amp.explain(Block().apply, policy=stored_policy())(params, X).ops
+    dtypes = {r.path: jnp.dtype(r.dtype).name for r in rows if r.primitive == "dot_general"}
+    assert dtypes == EXPECTED["products"]
+
+
+def test_a_training_program():
+    def loss(w):
+        h = amp.l2_normalize(jnp.tanh(X @ w), -1, 1e-12, do_fusion=True)
+        with amp.full_precision():
+            return jnp.mean((h @ w - X) ** 2)
+
+    try:
+        optimizer = amp.enable(optax.sgd(0.1), "dynamic", dtype="fp16")
+        state = optimizer.init(W)
+        grads = jax.grad(amp.scaled(amp.autocast(loss), state))(W)
+        assert 0 < error(grads, jax.grad(loss)(W)) < 1e-2
+        updates, state = optimizer.update(grads, state, W)
+        assert amp.keep_if_finite(state, 1, 0) == 1
+        assert error(updates, -0.1 * grads) < 1e-6
+        with amp.policy_scope("float32"):
+            assert amp.autocast(loss)(W) == loss(W)
+        amp.disable()
+        assert amp.autocast(loss)(W) == loss(W)
+    finally:
+        amp.enable()
+
+
+def overflowing(x):
+    return jnp.tanh(300 * x @ (300 * W) / 1e5) @ W
+
+
+def test_the_fields_of_a_report():
+    report = amp.explain(overflowing, dtype="fp16")(X)
+    assert report.half_flop_fraction > 0 and report.casts > 0
+    assert report.policy.dtype == "float16"
+    fields = {"primitive", "path", "source", "dtype", "result_dtype", "reason", "flops"}
+    assert fields <= set(report.to_records()[0])
+    assert all(hasattr(report.ops[0], name) for name in fields)
+
+
+def test_the_fields_of_a_diagnosis():
+    found = amp.diagnose(jax.grad(lambda x: overflowing(x).sum()), dtype="fp16")(X)
+    for name in ("overflows", "keep_float32", "loss_scale", "advice", "error", "policy", "plot"):
+        assert hasattr(found, name), name
+    fields = {"primitive", "path", "source", "reason", "dtype", "role", "backward"}
+    fields |= {"max_abs", "rms", "headroom", "underflow", "rounding_error"}
+    assert fields <= set(found.to_records()[0])
+    assert all(hasattr(found.values[0], name) for name in fields)
+
+
+def test_a_calibrated_policy_mends_an_overflow():
+    policy = amp.calibrate(overflowing, [(X,)], dtype="fp16", rtol=1e-2)
+    assert error(amp.autocast(overflowing, policy=policy)(X), overflowing(X)) < 1e-2
