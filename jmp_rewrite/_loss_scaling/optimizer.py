@@ -69,7 +69,10 @@ def with_loss_scaling(
             )
         grads = jax.tree.map(lambda g: _float_zeros(g) if _is_float0(g) else g, updates)
         finite = skip.all_finite(grads, axis_name)
-        steps, inner_state = inner.update(grads, state.inner_state, params, **extra_args)
+        steps, inner_state = _update_in_range(inner, grads, state.inner_state, params, extra_args)
+        # Such a step or moment may not fit float16, although the gradients did.
+        if narrow := list(filter(_is_float16, jax.tree.leaves((steps, inner_state)))):
+            finite &= skip.all_finite(narrow, axis_name)
         steps = skip.select(finite, steps, jax.tree.map(jnp.zeros_like, steps))
         if any(map(_is_float0, jax.tree.leaves(updates))):
             # Weak integer zeros, which `optax.apply_updates` adds to any integer without rounding.
@@ -80,6 +83,29 @@ def with_loss_scaling(
         return steps, schedule.advance(settings, state, finite)._replace(inner_state=inner_state)
 
     return _LossScaledOptimizer(init, update)
+
+
+def _update_in_range(
+    inner: optax.GradientTransformationExtraArgs,
+    grads: optax.Updates,
+    state: optax.OptState,
+    params: optax.Params | None,
+    extra_args: dict[str, Any],
+) -> tuple[optax.Updates, optax.OptState]:
+    """Runs the optimizer on float16 gradients in float32, where their squares do not overflow."""
+    if not any(map(_is_float16, jax.tree.leaves(grads))):
+        return inner.update(grads, state, params, **extra_args)
+    as_written = jax.eval_shape(lambda: inner.update(grads, state, params, **extra_args))
+    wide = jax.tree.map(lambda g: g.astype(jnp.float32) if _is_float16(g) else g, grads)
+    return jax.tree.map(
+        lambda x, like: x.astype(like.dtype) if _is_float16(like) else x,
+        inner.update(wide, state, params, **extra_args),
+        as_written,
+    )
+
+
+def _is_float16(x: Any) -> bool:
+    return getattr(x, "dtype", None) == jnp.float16
 
 
 def _with_extra_args(optimizer: Any) -> optax.GradientTransformationExtraArgs:

@@ -150,3 +150,19 @@ def test_the_inner_optimizers_state_is_refused():
     inner = optax.adam(0.1)
     with pytest.raises(ValueError, match="Found no loss scale"):
         amp.with_loss_scaling(inner).update(GOOD, inner.init(GOOD))
+
+
+@pytest.mark.parametrize("clip", [optax.clip_by_global_norm(1.0), optax.clip_by_block_rms(0.5)])
+def test_float16_gradients_are_clipped_in_float32(clip):
+    optimizer = amp.with_loss_scaling(optax.chain(clip, optax.sgd(1.0)))
+    grads = jnp.full(4, 300, jnp.float16)
+    updates, state = optimizer.update(grads, optimizer.init(grads))
+    assert updates.dtype == jnp.float16 and (updates == -0.5).all() and state.finite
+
+
+def test_a_float16_moment_that_overflows_skips_the_step():
+    optimizer = amp.with_loss_scaling(optax.adam(1e-3, eps=1e-4))
+    grads = jnp.full(4, 3e4, jnp.float16)
+    updates, state = optimizer.update(grads, before := optimizer.init(grads))
+    assert not state.finite and not updates.any()
+    chex.assert_trees_all_equal(state.inner_state, before.inner_state, strict=True)
