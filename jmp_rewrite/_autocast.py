@@ -2,24 +2,26 @@
 
 import dataclasses
 import functools
+import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
-from jax.extend.core import Jaxpr
+import jax
 from jax.typing import DTypeLike
 
 from jmp_rewrite import _boundary, _switches
 from jmp_rewrite._devices import preferred_dtype
+from jmp_rewrite._ir import build, marks
+from jmp_rewrite._ir.reasons import Reason
 from jmp_rewrite._loss_scaling import is_scaling
 from jmp_rewrite._policy import FULL_DTYPES, Policy, check_policy, dtype_name
-from jmp_rewrite._rewrite import marks, paths
-from jmp_rewrite._rewrite.emit import emit_function
-from jmp_rewrite._rewrite.facts import Rules
-from jmp_rewrite._rewrite.plan import Plan, plan_function
+from jmp_rewrite._rewrite import rewrite
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+
+inspection = jax.make_user_context(None)  # The `Inspection` that is tracing, if any.
 
 
 @overload
@@ -44,8 +46,8 @@ def autocast(
 
         >>> import jax.numpy as jnp, jmp_rewrite as amp
         >>> square = amp.autocast(lambda x: x @ x, dtype="bfloat16")
-        >>> square(jnp.array([[1.01]]))
-        Array([[1.015625]], dtype=float32)
+        >>> square(jnp.full(8, 1.003, "float32"))  # bfloat16 rounds the operands to 1.
+        Array(8., dtype=float32)
 
     Args:
         fun: Any callable. One that is a pytree, like an Equinox module, stays a pytree.
@@ -75,23 +77,37 @@ class Autocast:
         check_policy(policy)
         return cls(None if dtype is None else dtype_name(dtype), policy)
 
+    def over(self, inner: "Autocast") -> "Autocast":
+        """These arguments where they are given, and otherwise those of `inner`."""
+        names_dtype = self.policy is not None and self.policy.dtype != "auto"
+        dtype = self.dtype or (None if names_dtype else inner.dtype)
+        return Autocast(dtype, self.policy or inner.policy, self.warned)
+
     def __call__(
         self, fun: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         requested = _switches.current_policy(self.dtype, self.policy)
+        if (inspecting := inspection.value) and requested.dtype not in FULL_DTYPES:
+            with inspection(None):
+                return inspecting.call(self, fun, args, kwargs)
         bare = self.dtype is None and self.policy is None
         if _switches.switched_off() or (bare and marks.enclosing() in (True, requested)):
             return fun(*args, **kwargs)
         policy = self.resolve_auto(requested)
         if policy.dtype in FULL_DTYPES:
-            with marks.marking(marks.INNER_AUTOCAST):
+            with marks.marking(Reason.INNER_AUTOCAST):
                 return fun(*args, **kwargs)
         with marks.tracing(requested if bare else True):
             traced = _boundary.trace(fun, args, kwargs)
-        plan = self.plan(traced.jaxpr, policy)
-        with marks.marking(marks.INNER_AUTOCAST):
-            outputs = emit_function(traced.jaxpr, plan, traced.inputs)
+        rewritten = rewrite(build.build(traced.jaxpr), policy)
+        for message in rewritten.warnings:
+            self._warn(message)
+        with marks.marking(Reason.INNER_AUTOCAST):
+            outputs = rewritten(traced.inputs)
         return traced.finish(outputs)
+
+    def resolved_policy(self) -> Policy:
+        return self.resolve_auto(_switches.current_policy(self.dtype, self.policy))
 
     def resolve_auto(self, policy: Policy) -> Policy:
         if policy.dtype != "auto":
@@ -110,23 +126,32 @@ class Autocast:
             )
         return dataclasses.replace(policy, dtype="float32" if dtype is None else dtype.name)
 
-    def plan(self, jaxpr: Jaxpr, policy: Policy) -> Plan:
-        kept, unmatched = paths.match_globs(jaxpr, policy.keep_float32)
-        for glob in unmatched:
-            self._warn(
-                f"keep_float32 entry {glob!r} matches no op. Paths look like "
-                "'/encoder/Dense_0/dot_general:3'; explain(fun)(*args).ops lists them."
-            )
-        plan = plan_function(jaxpr, Rules.of(policy.dtype, policy.ops), kept)
-        reasons = plan.product_reasons
-        if reasons and not plan.has_half_product and marks.INNER_AUTOCAST not in reasons:
-            self._warn(
-                f"autocast rewrote none of this function's products: {'; '.join(reasons)}. "
-                "explain(fun)(*args) gives each one's source line."
-            )
-        return plan
-
     def _warn(self, message: str) -> None:
         if message not in self.warned:
             self.warned.add(message)
-            warnings.warn(message, stacklevel=5)
+            warnings.warn(message, stacklevel=_callers_level())
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Inspection:
+    """Gives other arguments to the outermost `autocast` calls of a function, and notes them."""
+
+    arguments: Autocast
+    policies: list[Policy] = dataclasses.field(default_factory=list)
+
+    def call(
+        self, inner: Autocast, fun: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        if _switches.switched_off():
+            return fun(*args, **kwargs)
+        merged = self.arguments.over(inner)
+        self.policies.append(merged.resolved_policy())
+        return merged(fun, args, kwargs)
+
+
+def _callers_level() -> int:
+    """The `stacklevel`, for this function's caller, of the first frame outside JAX and us."""
+    frame, level = inspect.currentframe(), 0
+    while frame and frame.f_globals.get("__name__", "").startswith(("jmp_rewrite._", "jax.")):
+        frame, level = frame.f_back, level + 1
+    return level

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import json
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
@@ -11,8 +12,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jmp_rewrite import _compat
-from jmp_rewrite._rewrite.calls import CALLS
-from jmp_rewrite._rewrite.op_classes import OP_CLASSES, OpClass
+from jmp_rewrite._ir.ops import OPS, OWN_OPS, OpClass
 
 HALF_DTYPES = ("bfloat16", "float16")
 FULL_DTYPES = ("float32", "float64")
@@ -22,7 +22,16 @@ _DTYPE_NAMES = {
     **dict.fromkeys(["float16", "fp16", "f16", "half", "mixed_float16"], "float16"),
     **{name: name for name in (*FULL_DTYPES, "auto")},
 }
-_JSON_VERSION = 1
+_JSON_VERSION = 2
+_VERSION_1_FIELDS = ("dtype", "ops", "keep_float32")
+# What other libraries call the products.
+_PRIMITIVE_NAMES = {
+    **dict.fromkeys(["matmul", "dot", "einsum", "linear", "dense", "mm", "bmm"], "dot_general"),
+    **dict.fromkeys(["conv", "conv1d", "conv2d", "conv3d", "convolution"], "conv_general_dilated"),
+    "relu": "max",
+    "softmax": "exp",
+    "sigmoid": "logistic",
+}
 
 
 def dtype_name(dtype: DTypeLike) -> str:
@@ -49,11 +58,14 @@ class Policy:
         ops: Maps a primitive's name to `"allow"`, `"infer"`, `"clear"` or `"deny"`, over the
             defaults.
         keep_float32: Globs over op paths, such as `"*/lm_head*"`. `explain` shows the paths.
+        guards: Whether to round only where that is known to be harmless. With `False`, every
+            product takes and returns half, as in TensorFlow and PyTorch.
     """
 
     dtype: str
     ops: Mapping[str, str]
     keep_float32: tuple[str, ...]
+    guards: bool
 
     def __init__(
         self,
@@ -61,16 +73,27 @@ class Policy:
         dtype: DTypeLike = "auto",
         ops: Mapping[str, str] = MappingProxyType({}),
         keep_float32: str | Iterable[str] = (),
+        guards: bool = True,
     ) -> None:
         object.__setattr__(self, "dtype", dtype_name(dtype))
         object.__setattr__(self, "ops", MappingProxyType(_checked_ops(ops)))
         object.__setattr__(self, "keep_float32", _checked_globs(keep_float32))
+        if not isinstance(guards, bool):
+            raise TypeError(f"guards must be True or False, got {guards!r}.")
+        object.__setattr__(self, "guards", guards)
 
     def __hash__(self) -> int:
-        return hash((self.dtype, tuple(self.ops.items()), self.keep_float32))
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        """JAX hashes the policy in force for each cache that it looks in."""
+        return hash(self.to_json())
 
     def __repr__(self) -> str:
-        return f"Policy({', '.join(f'{k}={v!r}' for k, v in self._fields().items() if v)})"
+        defaults = Policy()._fields() | {"dtype": None}
+        given = (f"{k}={v!r}" for k, v in self._fields().items() if v != defaults[k])
+        return f"Policy({', '.join(given)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Policy.from_json, (self.to_json(),)
@@ -92,18 +115,21 @@ class Policy:
             ) from None
         if not isinstance(fields, dict) or "version" not in fields:
             raise ValueError('A policy is a JSON object with a "version": see Policy().to_json().')
-        if (version := fields.pop("version")) != _JSON_VERSION:
+        if (version := fields.pop("version")) not in range(1, _JSON_VERSION + 1):
             raise ValueError(
-                f"The policy has format version {version!r}, and this release reads version "
-                f"{_JSON_VERSION}. Upgrade jmp_rewrite if a later release wrote it."
+                f"The policy has format version {version!r}, and this release reads versions "
+                f"1 to {_JSON_VERSION}. Upgrade jmp_rewrite if a later release wrote it."
             )
-        known = [field.name for field in dataclasses.fields(cls)]
+        known = list(_VERSION_1_FIELDS if version == 1 else cls()._fields())
         if unknown := sorted(fields.keys() - known):
-            raise ValueError(f"Unknown policy field {unknown[0]!r}. The fields are {known}.")
+            raise ValueError(
+                f"Unknown policy field {unknown[0]!r}. The fields of version {version} are {known}."
+            )
         return cls(**fields)
 
     def _fields(self) -> dict[str, Any]:
-        return {"dtype": self.dtype, "ops": dict(self.ops), "keep_float32": list(self.keep_float32)}
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return fields | {"ops": dict(self.ops), "keep_float32": list(self.keep_float32)}
 
 
 def check_policy(policy: Policy | None) -> None:
@@ -118,10 +144,12 @@ def _checked_ops(ops: Mapping[str, str]) -> dict[str, str]:
     if not isinstance(ops, Mapping):
         raise TypeError(f"ops must map primitive names to classes, like {{'exp': 'deny'}}: {ops!r}")
     classes = [op_class.value for op_class in OpClass]
-    known = {*OP_CLASSES, *CALLS, *_compat.primitive_names()} if ops else set()
+    calls = _compat.call_names()
+    known = {*OPS.keys() - OWN_OPS, *calls, *_compat.primitive_names()} if ops else set()
     for name, op_class in ops.items():
         if name not in known:
-            close = difflib.get_close_matches(str(name), known, n=1)
+            renamed = _PRIMITIVE_NAMES.get(str(name).lower())
+            close = [renamed] if renamed else difflib.get_close_matches(str(name), known, n=1)
             raise ValueError(
                 f"Unknown primitive {name!r} in ops."
                 + (f" Did you mean {close[0]!r}?" if close else "")
@@ -130,7 +158,7 @@ def _checked_ops(ops: Mapping[str, str]) -> dict[str, str]:
             )
         if op_class not in classes:
             raise ValueError(f"Unknown op class {op_class!r} for {name!r}. Use one of {classes}.")
-        if name in CALLS and op_class != OpClass.DENY:
+        if name in calls and op_class != OpClass.DENY:
             raise ValueError(
                 f"{name!r} is a nested call, which is rewritten op by op and cannot be "
                 f"{op_class!r}. Name the ops inside it, or use 'deny' to keep all of it in float32."

@@ -12,9 +12,10 @@ import jax
 import optax
 from jax.typing import DTypeLike
 
+from jmp_rewrite._ir import marks
+from jmp_rewrite._ir.reasons import Reason
 from jmp_rewrite._loss_scaling import DynamicLossScale, with_loss_scaling
 from jmp_rewrite._policy import FULL_DTYPES, HALF_DTYPES, Policy, check_policy, dtype_name
-from jmp_rewrite._rewrite import marks
 
 _enabled = jax.make_user_context(Policy())  # Process-wide; None after disable().
 _scope = jax.make_user_context(None)  # A Policy, or a dtype name over the enabled one.
@@ -89,7 +90,7 @@ def _enter_scope(scope: Policy | str, dtype: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _in_full_precision() -> Iterator[None]:
-    with _full_precision(True), marks.marking(marks.FULL_PRECISION):
+    with _full_precision(True), marks.marking(Reason.FULL_PRECISION):
         yield
 
 

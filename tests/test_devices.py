@@ -41,7 +41,7 @@ def test_other_devices():
 )
 @pytest.mark.filterwarnings("ignore:autocast chose float16")
 def test_auto_follows_the_device(monkeypatch, capability, expected):
-    x = normal(0, 4, 4)
+    x = normal(0, 8, 8)
     with monkeypatch.context() as patch, jax.default_device(None):
         patch.setattr(jax, "local_devices", lambda backend: [gpu(capability)])
         assert products(amp.autocast(lambda x: x @ x), x) == [expected]

@@ -8,7 +8,7 @@ from jax import lax
 
 import jmp_rewrite as amp
 from benchmarks import h100, steps
-from benchmarks.models import DenseNet, layers
+from benchmarks.models import GPT, DenseNet, ResNet, layers
 
 pytestmark = pytest.mark.skipif(not h100.available(), reason="needs the h100 extra")
 
@@ -63,14 +63,22 @@ def test_no_activation_or_cotangent_is_written_in_float32(activation):
     assert "bf16[32,56,56,64]" in written and "f32[32,56,56,64]" not in written
 
 
-def test_concatenated_features_cost_no_more_than_cast_by_hand():
-    model = DenseNet(depths=(4,))
+@pytest.mark.parametrize(
+    ("model", "temp", "moved"),
+    [
+        (GPT(layers=2, vocabulary=1024, length=256, batch_size=32), 0.97, 1.08),
+        (ResNet(depths=(2,), image_size=112), 0.86, 0.96),
+        (DenseNet(depths=(4,)), 1.0, 1.05),
+    ],
+    ids=["transformer", "resnet", "densenet"],
+)
+def test_memory_and_traffic_against_casting_by_hand(model, temp, moved):
     ours, by_hand = (
         h100.cost_of(steps.build(model, "grad", variant).run, *model.shapes())
         for variant in ("autocast-bf16", "by-hand")
     )
-    assert ours.temp_bytes <= by_hand.temp_bytes
-    assert ours.moved_bytes <= 1.05 * by_hand.moved_bytes
+    assert ours.temp_bytes <= temp * by_hand.temp_bytes
+    assert ours.moved_bytes <= moved * by_hand.moved_bytes
 
 
 def test_loss_scaling_reads_the_gradients_at_most_once_more():
@@ -84,4 +92,4 @@ def test_loss_scaling_reads_the_gradients_at_most_once_more():
     extra = (
         cost(loss, params, batch, True).moved_bytes - cost(loss, params, batch, False).moved_bytes
     )
-    assert extra <= 4 * sum(w.size for w in params)
+    assert extra <= 4 * sum(w.size for w in params) + 2**14  # And the scalars.

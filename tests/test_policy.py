@@ -85,8 +85,9 @@ def test_version_1_opens(text):
         ("policy.json", "not valid JSON"),
         ("[]", "version"),
         ('{"dtype": "bf16"}', "version"),
-        ('{"version": 2}', "Upgrade"),
+        ('{"version": 3}', "Upgrade"),
         ('{"version": 1, "keep": []}', "'keep'"),
+        ('{"version": 1, "guards": false}', "'guards'"),
         ('{"version": 1, "dtype": null}', "Unknown dtype"),
         ('{"version": 1, "ops": {}, "ops": {}}', "twice"),
     ],
@@ -101,6 +102,8 @@ def test_bad_json(text, message):
     [
         ({"dtype": "bfloat"}, ValueError, "Unknown dtype"),
         ({"ops": {"dot_genral": "deny"}}, ValueError, "Did you mean 'dot_general'"),
+        ({"ops": {"matmul": "deny"}}, ValueError, "Did you mean 'dot_general'"),
+        ({"guards": "no"}, TypeError, "True or False"),
         ({"ops": {"exp": "half"}}, ValueError, "Unknown op class"),
         ({"ops": {"scan": "allow"}}, ValueError, "nested call"),
         ({"ops": ["exp"]}, TypeError, "must map"),
@@ -118,7 +121,7 @@ def test_bad_fields(fields, kind, message):
 @pytest.mark.parametrize("op_class", ["allow", "clear", "infer", "deny"])
 def test_ops_override_the_defaults(name, op, op_class):
     f = lambda x: op(x @ W)
-    half = amp.autocast(f, policy=amp.Policy(dtype="f16", ops={name: op_class}))
+    half = amp.autocast(f, policy=amp.Policy(dtype="f16", ops={name: op_class}, guards=False))
     (eqn,) = (e for e in equations(half, X) if e.primitive.name == name)
     assert eqn.outvars[0].aval.dtype == ("float16" if op_class in ("allow", "clear") else "float32")
     assert error(half(X), f(X)) < 6e-3

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from helpers import normal, products
+from helpers import as_planned, normal, products
 from jax import lax
 
 import jmp_rewrite as amp
@@ -27,16 +27,16 @@ def dtypes(f):
 
 
 def test_switches_reach_a_compiled_function():
-    big = jnp.full((1, 1), 1025.0)
-    f = jax.jit(amp.autocast(lambda x: x @ x))
+    big = jnp.zeros(8).at[0].set(2**17 + 64)
+    f = as_planned(amp.autocast(lambda x: x @ jnp.ones(8)))
     amp.enable(dtype="float16")
     assert f(big) == jnp.inf
     with amp.policy_scope("float32"):
-        assert f(big) == 1025**2
+        assert f(big) == 2**17 + 64
     amp.disable()
-    assert f(big) == 1025**2
+    assert f(big) == 2**17 + 64
     amp.enable(dtype="bfloat16")
-    assert f(big) == 1024**2
+    assert f(big) == 2**17
 
 
 def test_disable_beats_arguments_in_every_thread_and_leaves_loss_scaling_on():

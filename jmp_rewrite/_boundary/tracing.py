@@ -15,6 +15,7 @@ from jmp_rewrite._boundary import nnx_state, stateful
 class Traced(NamedTuple):
     jaxpr: Jaxpr
     inputs: list[Any]  # Closed-over values, then arguments.
+    closed_over: int
     finish: Callable[[Sequence[Any]], Any]  # Flat outputs to the result; applies state updates.
 
 
@@ -58,7 +59,7 @@ def trace(
     jaxpr, consts = _compat.trace_flat(
         flat_fun, [jax.typeof(x) for x in inputs], DebugInfo("jmp_rewrite", name, names, None)
     )
-    return Traced(jaxpr, consts + inputs, finish)
+    return Traced(jaxpr, consts + inputs, len(consts), finish)
 
 
 def _is_traced(leaf: Any, abstract: bool) -> bool:

@@ -7,9 +7,19 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import numpy as np
+
+from jmp_rewrite import _compat
 
 
 def check_callable(fun: Any) -> None:
+    if isinstance(fun, str | np.dtype | type(jax.numpy.float32)) or (
+        isinstance(fun, type) and issubclass(fun, np.generic)
+    ):
+        raise TypeError(
+            f"Expected a function to wrap, got the dtype {fun!r}. Give it by keyword, as in "
+            "@autocast(dtype=jnp.bfloat16)."
+        )
     if not callable(fun):
         raise TypeError(
             f"Expected a function to wrap, got {type(fun).__name__}: {fun!r:.80}. Pass the "
@@ -28,6 +38,7 @@ def wrap(fun: Callable[..., Any], call: Callable[..., Any], *dynamic: Any) -> An
 
     # Not copying `__dict__`: a jitted function's `lower` would bypass the wrapper.
     @functools.wraps(fun, updated=())
+    @_compat.hiding_frames
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return call(fun, *dynamic, args, kwargs)
 
@@ -62,6 +73,7 @@ class _WrappedPytree:
     def __init__(self, fun: Any, call: Callable[..., Any], dynamic: tuple[Any, ...]) -> None:
         self.__wrapped__, self.call, self.dynamic = fun, call, dynamic
 
+    @_compat.hiding_frames
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.call(self.__wrapped__, *self.dynamic, args, kwargs)
 

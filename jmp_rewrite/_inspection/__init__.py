@@ -1,4 +1,4 @@
-"""`explain`, `diagnose` and `calibrate`. All three read the plan that `autocast` executes."""
+"""`explain`, `diagnose` and `calibrate`. All three read the program that really runs."""
 
 from jmp_rewrite._inspection.calibration import calibrate
 from jmp_rewrite._inspection.diagnosis import diagnose

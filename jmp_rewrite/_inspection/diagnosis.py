@@ -5,19 +5,20 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jmp_rewrite._inspection import display
 from jmp_rewrite._inspection.display import Table
-from jmp_rewrite._inspection.program import Subject
-from jmp_rewrite._inspection.ranges import Range, RangeMeter, all_finite, relative_error
+from jmp_rewrite._inspection.errors import all_finite, output_error
+from jmp_rewrite._inspection.program import Subject, check_runnable
+from jmp_rewrite._inspection.ranges import Range, RangeMeter
+from jmp_rewrite._inspection.simulation import Sample, Simulation
 from jmp_rewrite._policy import Policy
-from jmp_rewrite._rewrite.emit import emit_function
 
 _ROWS = 5
 _SCALE_HEADROOM = 4
+_LARGE_ERROR = 4  # In units of the half dtype's epsilon. Ordinary layers stay below it.
 _MAX_SCALE_EXPONENT = 32  # The default ceiling of `DynamicLossScale`.
 
 
@@ -44,7 +45,7 @@ class Diagnosis(display.Displayed):
     policy: Policy
     values: Sequence[Value]
     error: float  # Of the rewritten function's outputs against float32.
-    keep_float32: tuple[str, ...]  # The entries that mend every forward overflow.
+    keep_float32: tuple[str, ...]  # The entries that mend every forward overflow, or the harm.
     loss_scale: float | None  # The one to use, if it would help.
     advice: str
 
@@ -87,11 +88,12 @@ def diagnose(
     """Runs `fun` in float32, and measures each value that `autocast` would store in half.
 
         >>> import jax.numpy as jnp, jmp_rewrite as amp
-        >>> amp.diagnose(lambda x: x @ x, dtype="float16")(jnp.full((1, 1), 1024.0)).keep_float32
+        >>> amp.diagnose(lambda x: x @ x, dtype="float16")(jnp.full((8, 8), 1e5)).keep_float32
         ('/dot_general:0',)
 
-    An `autocast` around `fun` is unwrapped, and its arguments are the defaults. Pass
-    `jax.grad(fun)` to cover the backward pass, and to learn whether a loss scale can help.
+    `fun` is float32 code, or a function that calls `autocast`, whose arguments are the defaults.
+    Pass `jax.grad(autocast(loss))` or a whole train step to cover the backward pass, and to learn
+    whether a loss scale can help.
 
     Returns:
         A function of `fun`'s arguments that gives the diagnosis.
@@ -99,31 +101,50 @@ def diagnose(
     subject = Subject.of(fun, dtype, policy)
 
     def run(*args: Any, **kwargs: Any) -> Diagnosis:
-        resolved = subject.half_policy("diagnose")
-        jaxpr, inputs, _ = subject.trace(args, kwargs)
-        if any(isinstance(x, jax.core.Tracer) for x in inputs):
-            raise TypeError("diagnose needs real data. Call it outside jit, grad and vmap.")
-        plan = subject.plan_to_run(jaxpr, resolved, "diagnose")
-        meter = RangeMeter(jaxpr, plan)
-        expected, ranges = meter(inputs)
-        actual = jax.jit(lambda inputs: emit_function(jaxpr, plan, inputs))(inputs)
-        # The backward ops of a forward overflow have other numbers under `grad(autocast(f))`.
-        forward = [r.site.visit for r in ranges if r.headroom < 1 and not r.site.visit.backward]
-        entries = tuple(dict.fromkeys(visit.path for visit in forward))
-        loss_scale, advice = _advise(ranges, entries, lambda scale: meter(inputs, scale)[1])
+        found, program, graph = subject.look(args, kwargs)
+        check_runnable(program, "diagnose")
+        inputs, meter = program.traced.inputs, RangeMeter(graph)
+        expected = found.reference(args, kwargs).compiled()(program.arguments)
+        error = output_error(found.trace(args, kwargs).compiled()(program.arguments), expected)
+        ranges = meter(inputs)
+        overflows = [r.rounding.visit for r in ranges if r.headroom < 1]
+        entries = tuple(dict.fromkeys(v.path for v in overflows if not v.site.backward))
+        loss_scale, advice = _advise(ranges, entries, lambda scale: meter(inputs, scale))
         if not all_finite(expected):
             advice = "The outputs are not finite in float32 either: mend that first."
-        values = [_row(r, plan.half) for r in ranges if r.site.rounded_here]
-        error = relative_error(actual, expected)
-        return Diagnosis(resolved, values, error, entries, loss_scale, advice)
+        elif ranges and not overflows and not loss_scale and _is_large(error, ranges):
+            entries, advice = _blame(Simulation([Sample(graph, inputs, expected)]), error)
+        values = [
+            _row(r) for r in ranges if r.rounding.first and not r.rounding.visit.site.recomputed
+        ]
+        return Diagnosis(program.policy, values, error, entries, loss_scale, advice)
 
     return run
+
+
+def _is_large(error: float, ranges: Sequence[Range]) -> bool:
+    return error > _LARGE_ERROR * max(float(jnp.finfo(r.rounding.dtype).eps) for r in ranges)
+
+
+def _blame(simulation: Simulation, error: float) -> tuple[tuple[str, ...], str]:
+    path, remaining = simulation.culprit()
+    visit = simulation.visits[path]
+    if remaining < error / 2:
+        return (path,), (
+            f"Nothing overflows, but rounding at {path} does the harm.\n  at {visit.source}\n"
+            f"Without it the error would be about {remaining:.1e}. Put that line inside "
+            f"full_precision(), or mend it with Policy(keep_float32={[path]})."
+        )
+    return (), (
+        f"Nothing overflows, and several roundings share the harm. The worst is at {path}.\n"
+        f"  at {visit.source}\nUse calibrate to find the fewest ops to keep in float32."
+    )
 
 
 def _advise(
     ranges: Sequence[Range], entries: Sequence[str], rescaled: Callable[[float], list[Range]]
 ) -> tuple[float | None, str]:
-    cotangents = [r for r in ranges if r.site.backward and r.max_abs]
+    cotangents = [r for r in ranges if r.rounding.cotangent and r.max_abs]
     if entries:
         advice = f"Mend it with Policy(keep_float32={list(entries)}), or with calibrate."
         return None, ("No loss scale can help the forward pass. " if cotangents else "") + advice
@@ -132,9 +153,11 @@ def _advise(
     headroom = min(r.headroom for r in cotangents)
     exponent = min(math.floor(math.log2(headroom / _SCALE_HEADROOM)), _MAX_SCALE_EXPONENT)
     before = max(r.rounding_error for r in cotangents)
-    if before <= float(jnp.finfo(cotangents[0].half).eps):  # Rounding in range stays below it.
+    if before <= float(
+        jnp.finfo(cotangents[0].rounding.dtype).eps
+    ):  # Rounding in range stays below it.
         return None, f"Nothing overflows, and no loss scale is needed. Up to 2**{exponent} is safe."
-    after = max(r.rounding_error for r in rescaled(2.0**exponent) if r.site.backward)
+    after = max(r.rounding_error for r in rescaled(2.0**exponent) if r.rounding.cotangent)
     if after >= before / 2:
         return None, "Gradients underflow, but span too wide a range for any loss scale: calibrate."
     floor = ", which needs DynamicLossScale(min_scale=...)" if exponent < 0 else ""
@@ -148,16 +171,16 @@ def _is_lossy(value: Value) -> bool:
     return float(jnp.finfo(value.dtype).eps) < value.rounding_error < math.inf
 
 
-def _row(measured: Range, half: Any) -> Value:
-    site, visit = measured.site, measured.site.visit
+def _row(measured: Range) -> Value:
+    rounding, visit = measured.rounding, measured.rounding.visit
     return Value(
-        primitive=visit.step.eqn.primitive.name,
-        dtype=half,
-        reason=visit.step.reason,
+        primitive=visit.site.op,
+        dtype=rounding.dtype,
+        reason=visit.reason,
         path=visit.path,
         source=visit.source,
-        role=f"operand {site.number}" if site.role == "operand" else site.role,
-        backward=site.backward,
+        role="result" if rounding.operand is None else f"operand {rounding.operand}",
+        backward=rounding.cotangent,
         max_abs=measured.max_abs,
         rms=measured.rms,
         headroom=measured.headroom,

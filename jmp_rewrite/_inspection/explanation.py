@@ -5,22 +5,19 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax.extend.core import Literal
 from jax.typing import DTypeLike
 
-from jmp_rewrite import _switches
-from jmp_rewrite._compat import dtype_of
 from jmp_rewrite._inspection import display
 from jmp_rewrite._inspection.display import Table
 from jmp_rewrite._inspection.program import Subject
+from jmp_rewrite._inspection.saved import Saved, saved_values
 from jmp_rewrite._inspection.walk import Visit, walk
+from jmp_rewrite._ir.ops import OPS, Family
+from jmp_rewrite._ir.reasons import Reason
 from jmp_rewrite._policy import FULL_DTYPES, HALF_DTYPES, Policy
-from jmp_rewrite._rewrite import paths
-from jmp_rewrite._rewrite.facts import Rules
-from jmp_rewrite._rewrite.op_classes import PRODUCTS
-from jmp_rewrite._rewrite.plan import plan_function
 
-_LAYERS, _KEPT = 14, 6  # Rows that fit one screen.
+_PRODUCTS = {name for name, op in OPS.items() if op.family is Family.PRODUCT}
+_LAYERS, _KEPT, _SAVED = 14, 6, 5  # Rows that fit one screen.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +29,7 @@ class Op:
     source: str
     result_dtype: Any  # As it is stored.
     flops: int  # Of a product, with loop lengths counted.
+    backward: bool = False  # It runs in the backward pass.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -41,6 +39,7 @@ class Report(display.Displayed):
     policy: Policy
     ops: Sequence[Op]
     casts: int
+    saved: Sequence[Saved] = ()
 
     @property
     def half_flop_fraction(self) -> float:
@@ -52,7 +51,7 @@ class Report(display.Displayed):
         return display.records(self.ops)
 
     def _blocks(self) -> list[str | Table]:
-        products = [op for op in self.ops if op.primitive in PRODUCTS]
+        products = [op for op in self.ops if op.primitive in _PRODUCTS]
         total = sum(op.flops for op in products)
         names = display.layers([p.path for p in products], [p.source for p in products], _LAYERS)
         groups = defaultdict(list)
@@ -73,7 +72,16 @@ class Report(display.Displayed):
             f"half; {len(products)} products, {len(self.ops)} ops, {self.casts} casts added.",
             Table("By layer", ["layer", "products", "FLOPs", "in half"], by_layer, _LAYERS),
             Table("Products kept in float32", ["path", "FLOPs", "source", "why"], kept_rows, _KEPT),
+            self._saved_table(),
         ]
+
+    def _saved_table(self) -> Table:
+        rows = [
+            [row.path, str(row.dtype), f"{row.bytes:,}", display.short(row.source)]
+            for row in sorted(self.saved, key=lambda row: -row.bytes)
+        ]
+        title = f"Saved for the backward pass, {sum(row.bytes for row in self.saved):,} bytes"
+        return Table(title, ["path", "dtype", "bytes", "source"], rows, _SAVED)
 
 
 def explain(
@@ -86,8 +94,8 @@ def explain(
         >>> amp.explain(lambda x: x @ x, dtype="bfloat16")(x).half_flop_fraction
         1.0
 
-    An `autocast` around `fun` is unwrapped, and its arguments are the defaults. Pass
-    `jax.grad(fun)` to cover the backward pass.
+    `fun` is float32 code, or a function that calls `autocast`, whose arguments are the defaults.
+    Pass `jax.grad(autocast(loss))` or a whole train step to cover the backward pass.
 
     Returns:
         A function of `fun`'s arguments, or of their `jax.ShapeDtypeStruct`s, that gives the report.
@@ -95,33 +103,35 @@ def explain(
     subject = Subject.of(fun, dtype, policy)
 
     def report(*args: Any, **kwargs: Any) -> Report:
-        jaxpr, resolved = subject.trace(args, kwargs, abstract=True).jaxpr, subject.policy()
-        if _switches.switched_off() or resolved.dtype in FULL_DTYPES:
-            resolved = dataclasses.replace(resolved, dtype="float32")
-            plan = plan_function(jaxpr, Rules.of("bfloat16", {}), paths.Kept("autocast is off"))
-        else:
-            plan = subject.autocast.plan(jaxpr, resolved)
-        visits = list(walk(jaxpr, plan))
-        ops = [_row(visit, plan.half) for visit in visits if not visit.step.bodies]
-        widened_outputs = sum(plan.out_half)
-        return Report(resolved, ops, sum(map(_casts, visits)) + widened_outputs)
+        _, program, graph = subject.look(args, kwargs, abstract=True)
+        visits, off = list(walk(graph)), program.policy.dtype in FULL_DTYPES
+        ops = [_row(v, off) for v in visits if not v.node.bodies and not v.note.added]
+        casts = sum(
+            v.note.added and v.node.is_cast and v.node.inputs[0].scalar is None for v in visits
+        )
+        return Report(program.policy, ops, casts, list(saved_values(graph)))
 
     return report
 
 
-def _row(visit: Visit, half: Any) -> Op:
-    step, eqn = visit.step, visit.step.eqn
-    stored = half if any(step.stores_half) else next(map(dtype_of, eqn.outvars), None)
-    name = eqn.primitive.name
-    return Op(name, visit.dtype, step.reason, visit.path, visit.source, stored, visit.flops)
-
-
-def _casts(visit: Visit) -> int:
-    step = visit.step
-    reads = zip(step.eqn.invars, visit.half_operands, step.reads_half, strict=True)
-    stores = zip(step.makes_half, step.stores_half, strict=True)
-    changed = {v for v, stored, read in reads if stored != read and not isinstance(v, Literal)}
-    return len(changed) + sum(made != stored for made, stored in stores)
+def _row(visit: Visit, off: bool) -> Op:
+    node = visit.node
+    values = node.inputs[:2] if node.is_product else [*node.outputs, *node.inputs]
+    dtypes = [v.dtype for v in values if v.dtype is not None] or [None]
+    result = next(iter(node.outputs), None)
+    store = result and visit.graph.only_reader(result)
+    if store and store.rounds and store.note and store.note.added and store.note.operand is None:
+        result = store.outputs[0]
+    return Op(
+        primitive=node.name,
+        dtype=max(dtypes, key=lambda dtype: dtype.itemsize) if node.is_product else dtypes[0],
+        reason=Reason.OFF.value if off else visit.reason,
+        path=visit.path,
+        source=visit.source,
+        result_dtype=result and result.dtype,
+        flops=visit.flops,
+        backward=visit.site.backward,
+    )
 
 
 def _half_fraction(ops: Sequence[Op]) -> float:

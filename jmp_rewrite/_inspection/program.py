@@ -1,73 +1,143 @@
-"""The function under inspection: unwrapped, traced and planned as `autocast` would."""
+"""The function under inspection, and the program that it really runs."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jax.extend.core import Jaxpr
+import jax
 from jax.typing import DTypeLike
 
-from jmp_rewrite import _boundary, _switches
-from jmp_rewrite._autocast import Autocast
+from jmp_rewrite import _boundary, _compat, _switches
+from jmp_rewrite._autocast import Autocast, Inspection, inspection
+from jmp_rewrite._backward.tangent_map import tangent_map_p
+from jmp_rewrite._ir import build, marks, paths
+from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, memoized, transform
+from jmp_rewrite._kernels.products import half_product_p
 from jmp_rewrite._policy import FULL_DTYPES, Policy
-from jmp_rewrite._rewrite import marks, paths
-from jmp_rewrite._rewrite.facts import Rules
-from jmp_rewrite._rewrite.plan import Plan, plan_function
 
 
-class Subject(NamedTuple):
+class Program(NamedTuple):
+    """A traced function. It is never finished, so state updates are not applied."""
+
+    traced: _boundary.Traced
+    policy: Policy
+
+    @property
+    def arguments(self) -> list[Any]:
+        return self.traced.inputs[self.traced.closed_over :]
+
+    def inputs(self, arguments: Sequence[Any]) -> list[Any]:
+        return [*self.traced.inputs[: self.traced.closed_over], *arguments]
+
+    def compiled(self) -> Callable[[Sequence[Any]], list[Any]]:
+        """A function of the flat arguments that keeps every rounding. XLA may skip some."""
+        run = functools.partial(_compat.eval_jaxpr, self.traced.jaxpr)
+        jitted = jax.jit(run, compiler_options={"xla_allow_excess_precision": False})
+        return lambda arguments: jitted(*self.inputs(arguments))
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
     fun: Callable[..., Any]
-    autocast: Autocast
+    given: Autocast
+    wraps: bool  # It is inspected as `autocast(fun)`. Otherwise it calls `autocast` itself.
 
     @classmethod
     def of(
         cls, fun: Callable[..., Any], dtype: DTypeLike | None, policy: Policy | None
     ) -> "Subject":
-        """These arguments come first, then those of an `autocast` around `fun`."""
+        """These arguments come first, then those of an `autocast` around or inside `fun`."""
         _boundary.check_callable(fun)
         given = Autocast.checked(dtype, policy)
         inner, outer = _boundary.unwrap(fun)
-        if not isinstance(outer, Autocast):
-            return cls(fun, given)
-        names_dtype = policy is not None and policy.dtype != "auto"
-        dtype = given.dtype or (None if names_dtype else outer.dtype)
-        return cls(inner, Autocast(dtype, policy or outer.policy))
+        if isinstance(outer, Autocast):
+            return cls(inner, given.over(outer), wraps=True)
+        return cls(fun, given, wraps=False)
 
-    def policy(self) -> Policy:
-        requested = _switches.current_policy(self.autocast.dtype, self.autocast.policy)
-        return self.autocast.resolve_auto(requested)
+    def with_policy(self, policy: Policy) -> "Subject":
+        return dataclasses.replace(self, given=Autocast(None, policy, self.given.warned))
 
-    def half_policy(self, caller: str) -> Policy:
-        if (policy := self.policy()).dtype in FULL_DTYPES:
-            raise ValueError(
-                f"{caller} compares half precision with float32, and the dtype here is "
-                f"{policy.dtype}. Pass dtype='float16' or dtype='bfloat16'."
-            )
-        return policy
+    def look(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], abstract: bool = False
+    ) -> tuple["Subject", Program, Graph]:
+        """Finds out whether the function needs wrapping, and reads its program.
+
+        Each node that the rewrite made has the site and the note that the plan gave it.
+        """
+        with marks.labelling(True):
+            program, calls_autocast = self._trace(args, kwargs, abstract)
+            graph = _expanded(build.restore(program.traced.jaxpr))
+        has_arguments = self.given.dtype or self.given.policy
+        if self.wraps or (calls_autocast and not (has_arguments and _is_a_model(graph))):
+            return self, program, graph
+        return dataclasses.replace(self, wraps=True).look(args, kwargs, abstract)
 
     def trace(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], abstract: bool = False
-    ) -> _boundary.Traced:
-        """The result is never finished, so state updates are not applied."""
-        with marks.tracing():
-            return _boundary.trace(self.fun, args, kwargs, abstract=abstract)
+    ) -> Program:
+        return self._trace(args, kwargs, abstract)[0]
 
-    def plan_to_run(self, jaxpr: Jaxpr, policy: Policy, caller: str) -> Plan:
-        plan = self.autocast.plan(jaxpr, policy)
-        if not plan.has_half_product and marks.INNER_AUTOCAST in plan.product_reasons:
-            raise ValueError(
-                f"{caller} needs float32 code, and this function is already rewritten inside. "
-                f"Pass the original, as in {caller}(jax.grad(loss_fn), dtype='float16'), "
-                "not jax.grad or jax.jit of an autocast function."
-            )
-        return plan
+    def reference(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
+        """The same function with the rewrite off."""
+        with _switches.full_precision():
+            return Program(_boundary.trace(self.fun, args, kwargs), Policy(dtype="float32"))
+
+    def _trace(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], abstract: bool
+    ) -> tuple[Program, bool]:
+        found = Inspection(self.given)
+        fun = _boundary.wrap(self.fun, self.given) if self.wraps else self.fun
+        with contextlib.nullcontext() if self.wraps else inspection(found):
+            traced = _boundary.trace(fun, args, kwargs, abstract=abstract)
+        policy = (
+            self.given.resolved_policy() if self.wraps else next(iter(found.policies), Policy())
+        )
+        if _switches.switched_off():
+            policy = dataclasses.replace(policy, dtype="float32")
+        return Program(traced, policy), bool(found.policies)
 
 
-def replan(jaxpr: Jaxpr, policy: Policy) -> Plan:
-    """`Autocast.plan` without its warnings."""
-    kept, _ = paths.match_globs(jaxpr, policy.keep_float32)
-    return plan_function(jaxpr, Rules.of(policy.dtype, policy.ops), kept)
+def check_runnable(program: Program, caller: str) -> None:
+    if program.policy.dtype in FULL_DTYPES:
+        raise ValueError(
+            f"{caller} compares half precision with float32, and the dtype here is "
+            f"{program.policy.dtype}. Pass dtype='float16' or dtype='bfloat16'."
+        )
+    if any(isinstance(x, jax.core.Tracer) for x in program.traced.inputs):
+        raise TypeError(f"{caller} needs real data. Call it outside jit, grad and vmap.")
 
 
 def keeping(policy: Policy, entries: Sequence[str]) -> Policy:
     return dataclasses.replace(policy, keep_float32=(*policy.keep_float32, *entries))
+
+
+def _is_a_model(graph: Graph) -> bool:
+    """Whether it is forward code that has an `autocast` around some of its layers only."""
+    located = list(paths.locate(graph))
+    has_others = any(node.is_product and not node.note and not node.kept for node, _ in located)
+    return has_others and not any(site.backward for _, site in located)
+
+
+@memoized
+def _expanded(graph: Graph) -> Graph:
+    """Puts the ops of forward-mode derivatives in the place of the primitives that hold them."""
+
+    def visit(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        if node.primitive not in (tangent_map_p, half_product_p):
+            return builder.copy(node, inputs, bodies=list(map(_expanded, node.bodies)))
+
+        def compute(*operands: Any) -> Sequence[Any]:
+            return jax.tree.leaves(node.primitive.impl(*operands, **node.params))
+
+        def copy(inner: Node, operands: Sequence[Value]) -> Sequence[Value]:
+            source = inner if node.primitive is tangent_map_p else node
+            return builder.copy(inner, operands, site=source.site, note=source.note)
+
+        assert node.site is not None
+        with node.site.context.manager:
+            body = build.restore(_compat.trace_body(compute, [v.aval for v in node.inputs]))
+        return builder.inline(_expanded(body), inputs, copy)
+
+    return transform(graph, visit)

@@ -1,7 +1,6 @@
 """The range of each half value, measured on float32 data. Only statistics leave the device."""
 
 import dataclasses
-import functools
 import math
 import threading
 from collections.abc import Sequence
@@ -9,16 +8,14 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr
 
-from jmp_rewrite._inspection.probe import Probed, Site, rounded
-from jmp_rewrite._rewrite.plan import Plan
+from jmp_rewrite._inspection.probe import Probed, Rounding, rounded
+from jmp_rewrite._ir.graph import Graph
 
 
 @dataclasses.dataclass
 class Range:
-    site: Site
-    half: np.dtype
+    rounding: Rounding
     max_abs: float = 0.0
     nonzero: float = 0.0
     flushed: float = 0.0
@@ -28,9 +25,10 @@ class Range:
     @property
     def headroom(self) -> float:
         """The factor by which the values could grow. Below one, they overflow."""
-        room = float(jnp.finfo(self.half).max) / self.max_abs if self.max_abs else math.inf
-        clamped = self.site.role == "result" and self.site.visit.step.saturates
-        return math.inf if clamped else room
+        room = (
+            float(jnp.finfo(self.rounding.dtype).max) / self.max_abs if self.max_abs else math.inf
+        )
+        return math.inf if self.rounding.saturates else room
 
     @property
     def underflow(self) -> float:
@@ -48,29 +46,27 @@ class Range:
 
 
 class RangeMeter:
-    def __init__(self, jaxpr: Jaxpr, plan: Plan) -> None:
-        self._probed = Probed(jaxpr, plan, functools.partial(_measure, half=plan.half))
-        self._half = plan.half
+    def __init__(self, program: Graph) -> None:
+        self._probed = Probed(program, _measure)
 
-    def __call__(
-        self, inputs: Sequence[Any], loss_scale: float = 1
-    ) -> tuple[list[Any], list[Range]]:
-        """The float32 outputs, and the ranges with every cotangent multiplied by `loss_scale`."""
-        ranges = [Range(site, self._half) for site in self._probed.sites]
+    def __call__(self, inputs: Sequence[Any], loss_scale: float = 1) -> list[Range]:
+        """The ranges with every cotangent multiplied by `loss_scale`."""
+        ranges = list(map(Range, self._probed.roundings))
         lock = threading.Lock()  # Devices report at once.
 
-        def record(site: int, row: Any) -> None:
+        def record(index: int, row: Any) -> None:
             peak, nonzero, flushed, squares, error_squares = map(float, row)
             with lock:
-                total = ranges[site]
+                total = ranges[index]
                 total.max_abs = max(total.max_abs, peak)
                 total.nonzero += nonzero
                 total.flushed += flushed
                 total.squares += squares * peak**2
                 total.error_squares += error_squares * peak**2
 
-        scales = [loss_scale if site.backward else 1 for site in self._probed.sites]
-        return self._probed(inputs, scales, record), ranges
+        scales = [loss_scale if rounding.cotangent else 1 for rounding in self._probed.roundings]
+        self._probed(inputs, scales, record)
+        return ranges
 
 
 def _measure(x: Any, scale: Any, half: np.dtype) -> tuple[Any, Any]:
@@ -86,22 +82,3 @@ def _measure(x: Any, scale: Any, half: np.dtype) -> tuple[Any, Any]:
         jnp.square((stored - magnitude) / unit),
     ]
     return x, jnp.stack([peak, *(jnp.sum(term, dtype=jnp.float32) for term in terms)])
-
-
-def relative_error(actual: Sequence[Any], expected: Sequence[Any]) -> float:
-    """The distance between all floating outputs, over their norm. Infinite if one is not finite."""
-    distance = norm = 0.0
-    for a, e in zip(actual, expected, strict=True):
-        if jnp.issubdtype(e.dtype, jnp.inexact):
-            wide = np.asarray(e).astype(complex if jnp.iscomplexobj(e) else float)
-            with np.errstate(invalid="ignore"):
-                distance += np.sum(np.abs(np.asarray(a).astype(wide.dtype) - wide) ** 2)
-            norm += np.sum(np.abs(wide) ** 2)
-    if distance == 0:
-        return 0.0
-    return math.sqrt(distance / norm) if math.isfinite(distance) and norm else math.inf
-
-
-def all_finite(outputs: Sequence[Any]) -> bool:
-    floats = (x for x in outputs if jnp.issubdtype(x.dtype, jnp.inexact))
-    return all(np.isfinite(np.asarray(x)).all() for x in floats)

@@ -1,19 +1,14 @@
-"""Every step of a plan at any depth, with its path, source line and cost."""
+"""Every op of a program at any depth, with its path, source line and reason."""
 
 import functools
-import math
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
-
 from jmp_rewrite import _compat
-from jmp_rewrite._compat import dtype_of, shape_of
-from jmp_rewrite._rewrite import calls, paths
-from jmp_rewrite._rewrite.facts import Rules
-from jmp_rewrite._rewrite.op_classes import PRODUCTS
-from jmp_rewrite._rewrite.plan import Plan, Step, plan_function
+from jmp_rewrite._ir import products
+from jmp_rewrite._ir.graph import Graph, Node, Site
+from jmp_rewrite._ir.reasons import Note, Reason
 
 _FRAMEWORK_FILE = re.compile(
     r"[/\\](flax|haiku|equinox|keras|optax|chex|diffrax|einops|jaxtyping|opt_einsum)[/\\]"
@@ -22,96 +17,74 @@ _FRAMEWORK_FILE = re.compile(
 
 
 class Visit(NamedTuple):
-    step: Step
-    position: tuple[int, ...]  # Of the equation in its jaxpr, after that of each call and branch.
-    place: paths.Place
-    source: str
-    dtype: Any  # That of a product's operands, or the one that another op computes in.
-    half_operands: tuple[bool, ...]  # As they are stored, before the op reads them.
+    node: Node
+    graph: Graph
+    site: Site  # In the whole function.
+    note: Note
+    caller: "Visit | None"
     repeats: int
-    backward: bool
+
+    @classmethod
+    def of(cls, node: Node, graph: Graph, caller: "Visit | None") -> "Visit":
+        site = node.site or (caller.site if caller else _NOWHERE)
+        site = site.inside(caller.site) if caller and node.site else site
+        note = node.note or Note(node.kept or (caller.note.reason if caller else Reason.OUTSIDE))
+        if not note.added and not site.backward:
+            site = site._replace(op=node.name)  # The parts of a softmax have their own paths.
+        repeats = (
+            caller.repeats * (caller.node.call.repeats if caller.node.call else 1) if caller else 1
+        )
+        return cls(node, graph, site, note, caller, repeats)
 
     @property
     def path(self) -> str:
-        return self.place.path(self.step.eqn)
+        return self.site.path
+
+    @property
+    def source(self) -> str:
+        return _source(self.site.traceback) or (self.caller.source if self.caller else "unknown")
+
+    @property
+    def reason(self) -> str:
+        if self.note.reason is Reason.NOT_ENTERED:
+            call = self.caller
+            while call and call.note.reason is Reason.NOT_ENTERED:
+                call = call.caller
+            return f"inside {call.node.name if call else 'a call'}, which runs as traced"
+        return f"{self.note}; {Reason.RECOMPUTED.value}" if self.site.recomputed else str(self.note)
 
     @property
     def flops(self) -> int:
-        return self.repeats * _flops(self.step.eqn)
+        return self.repeats * products.flops(self.node) if self.node.is_product else 0
+
+    @property
+    def computes_cotangents(self) -> bool:
+        return self.site.backward and not self.site.recomputed
+
+    @property
+    def is_rewritten(self) -> bool:
+        """Whether its half values are the rewrite's, and not the function's own."""
+        as_written = (Reason.OWN_CAST, Reason.NOT_FLOAT32, Reason.MIXED_TYPES)
+        return bool(self.node.note) and not self.node.kept and self.note.reason not in as_written
 
 
-def walk(jaxpr: Jaxpr, plan: Plan) -> Iterator[Visit]:
-    """In program order. A call comes after its body, as its results do."""
-    return _walk(jaxpr, plan, paths.Place(), (), None)
+_NOWHERE = Site("", "", 0, False, None, None, None)
 
 
-def _walk(
-    jaxpr: Jaxpr, plan: Plan, start: paths.Place, prefix: tuple[int, ...], call: Visit | None
-) -> Iterator[Visit]:
-    half = {v for v, is_half in zip(jaxpr.invars, plan.in_half, strict=True) if is_half}
-    located = zip(plan.steps, paths.locate(jaxpr, start), strict=True)
-    for index, (step, (eqn, place)) in enumerate(located):
-        recomputed = "rematted_computation" in _compat.scope_names(eqn)
-        visit = Visit(
-            step,
-            (*prefix, index),
-            place,
-            _source(eqn.source_info.traceback) or (call.source if call else "unknown"),
-            plan.half if step.runs_in_half else _traced_dtype(eqn),
-            tuple(isinstance(v, Var) and v in half for v in eqn.invars),
-            call.repeats if call else 1,
-            not recomputed and (_compat.is_transposed(eqn) or bool(call and call.backward)),
-        )
-        bodies, plans, repeats = _bodies(step, plan)
-        caller = visit._replace(repeats=visit.repeats * repeats)
-        for branch, (body, body_start) in enumerate(paths.locate_bodies(bodies, place)):
-            yield from _walk(body, plans[branch], body_start, (*visit.position, branch), caller)
+def walk(graph: Graph, caller: Visit | None = None) -> Iterator[Visit]:
+    """In program order. A call comes after its bodies, as its results do."""
+    for node in graph.nodes:
+        visit = Visit.of(node, graph, caller)
+        for body in node.bodies:
+            yield from walk(body, visit)
         yield visit
-        half.update(v for v, is_half in zip(eqn.outvars, step.stores_half, strict=True) if is_half)
-
-
-def _bodies(step: Step, plan: Plan) -> tuple[list[Jaxpr], list[Plan], int]:
-    eqn = step.eqn
-    if call := calls.describe(eqn):
-        return [branch.jaxpr for branch in call.branches], list(step.bodies), call.repeats
-    if not calls.count_products(eqn):
-        return [], [], 1
-    kept = paths.Kept(f"inside {eqn.primitive.name}, which runs as traced")
-    bodies = list(jaxprs_in_params(eqn.params))
-    return bodies, [plan_function(body, Rules(plan.half, ()), kept) for body in bodies], 1
 
 
 @functools.lru_cache(maxsize=4096)
 def _source(traceback: Any) -> str | None:
     for file, line in _compat.user_frames(traceback):
-        if re.search(r"jmp_rewrite[/\\]_boundary[/\\]tracing", file):
+        if re.search(r"jmp_rewrite[/\\]_inspection[/\\]", file):
             return None  # Frames further out are those of the inspection's caller.
         if not _FRAMEWORK_FILE.search(file):
             return f"{file}:{line}"
     return None
-
-
-def _traced_dtype(eqn: JaxprEqn) -> Any:
-    dtypes = [dtype for v in (*eqn.outvars, *eqn.invars) if (dtype := dtype_of(v)) is not None]
-    if eqn.primitive.name in PRODUCTS:
-        return max(map(dtype_of, eqn.invars[:2]), key=lambda dtype: dtype.itemsize)
-    return dtypes[0] if dtypes else None
-
-
-def _flops(eqn: JaxprEqn) -> int:
-    """Of a product: two for each multiplication."""
-    name, params = eqn.primitive.name, eqn.params
-    if name not in PRODUCTS:
-        return 0
-    lhs, rhs = map(shape_of, eqn.invars[:2])
-    if name == "conv_general_dilated":
-        features = params["dimension_numbers"].rhs_spec[0]
-        return 2 * math.prod((*shape_of(eqn.outvars[0]), *rhs[:features], *rhs[features + 1 :]))
-    if name == "dot_general":
-        ((_, contracting), (_, batch)), groups = params["dimension_numbers"], ()
-    else:
-        ragged = params["ragged_dot_dimension_numbers"]
-        (_, contracting), (_, batch) = ragged.dot_dimension_numbers
-        groups = ragged.rhs_group_dimensions
-    shared = {*contracting, *batch, *groups}
-    return 2 * math.prod((*lhs, *(size for axis, size in enumerate(rhs) if axis not in shared)))

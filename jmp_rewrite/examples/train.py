@@ -4,6 +4,7 @@ Run it with `python -m jmp_rewrite.examples.train`.
 """
 
 import argparse
+import functools
 import itertools
 import pathlib
 from collections.abc import Sequence
@@ -104,7 +105,8 @@ def train(dtype: str, *, scaling: bool, steps: int = STEPS, loss_weight: float =
     def objective(params: Params, batch: Digits) -> jax.Array:
         return model(params, batch)[0] * loss_weight
 
-    @jax.jit
+    # By default XLA skips some roundings on a CPU, which would hide what float16 does.
+    @functools.partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
     def step(
         params: Params, opt_state: optax.OptState, batch: Digits
     ) -> tuple[Params, optax.OptState, jax.Array]:

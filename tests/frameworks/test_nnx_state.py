@@ -13,7 +13,7 @@ import jmp_rewrite as amp
 
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
-X = normal(0, 8, 4)
+X = normal(0, 8, 6)
 OPT_STATE = amp.with_loss_scaling(optax.sgd(0.1), 16).init(X)
 half = amp.autocast(dtype="float16")
 
@@ -25,8 +25,10 @@ def both(fun):
 class Block(nnx.Module):
     def __init__(self, seed=0):
         rngs = nnx.Rngs(seed)
-        self.linear = nnx.Linear(4, 4, kernel_init=lambda *_: normal(seed, 4, 4), rngs=rngs)
-        self.norm = nnx.BatchNorm(4, momentum=0.5, rngs=rngs)
+        self.linear = nnx.Linear(
+            6, 6, kernel_init=lambda *_: normal(seed, 6, 6, scale=0.5), rngs=rngs
+        )
+        self.norm = nnx.BatchNorm(6, momentum=0.5, rngs=rngs)
         self.dropout = nnx.Dropout(0.25, rngs=rngs)
 
     def __call__(self, x):
@@ -86,7 +88,7 @@ def add_data(model, x):
 
 
 def add_module(model, x):
-    model.extra = nnx.BatchNorm(4, rngs=nnx.Rngs(1))
+    model.extra = nnx.BatchNorm(6, rngs=nnx.Rngs(1))
     model.extra.scale = model.norm.scale
     return model.extra(model(x))
 
@@ -204,7 +206,7 @@ def test_a_model_created_inside_is_returned_whole():
 
 
 def test_rngs_as_an_argument_advance():
-    draw = lambda rngs, x: x @ rngs.normal((4, 4))
+    draw = lambda rngs, x: x @ rngs.normal((6, 6))
     assert_same_effect(both(draw), draw, lambda: nnx.Rngs(0))
 
 
@@ -227,7 +229,7 @@ def test_an_update_that_cannot_be_kept_raises(how):
 def test_variables_that_hold_refs():
     def make():
         model = Block()
-        model.norm.mean = nnx.BatchStat(jnp.zeros(4), ref=True)
+        model.norm.mean = nnx.BatchStat(jnp.zeros(6), ref=True)
         return model
 
     actual, expected = make(), make()

@@ -7,7 +7,7 @@ from helpers import TOLERANCE, error, normal, products
 
 import jmp_rewrite as amp
 
-X, W = normal(0, 8, 4), normal(1, 4, 4)
+X, W = normal(0, 8, 6), normal(1, 6, 6)
 KEY = jax.random.key(0)
 half = amp.autocast(dtype="float16")
 
@@ -37,7 +37,7 @@ def linen_model(nn, body):
 
 def test_linen_reads_variables_and_keys(nn):
     def model(cast):
-        body = lambda x: nn.Dropout(0.5, deterministic=False)(nn.Dense(4)(x))
+        body = lambda x: nn.Dropout(0.5, deterministic=False)(nn.Dense(6)(x))
         return linen_model(nn, lambda self, x: cast(body)(x))
 
     variables = model(lambda f: f).init(KEY, X)
@@ -52,7 +52,7 @@ def test_linen_pure_function_in_a_method(nn):
 @pytest.mark.parametrize("write", ["param", "batch_stats", "sow", "lifted"])
 def test_linen_refuses_writes(nn, write):
     body = {
-        "param": lambda self, x: nn.Dense(4)(x),
+        "param": lambda self, x: nn.Dense(6)(x),
         "batch_stats": lambda self, x: nn.BatchNorm(use_running_average=False)(x),
         "sow": lambda self, x: self.sow("intermediates", "x", x),
         "lifted": lambda self, x: nn.remat(nn.BatchNorm)(use_running_average=False)(x),
@@ -72,20 +72,20 @@ def test_linen_refuses_writes_to_a_bound_module(nn):
 
 
 def test_haiku_reads_parameters(hk):
-    model = lambda cast: hk.transform(lambda x: cast(hk.Linear(4))(x))
+    model = lambda cast: hk.transform(lambda x: cast(hk.Linear(6))(x))
     params = model(lambda f: f).init(KEY, X)
     assert_rewritten(lambda cast: lambda p: model(cast).apply(p, None, X), params)
 
 
 def test_haiku_pure_function_in_a_transform(hk):
-    model = hk.transform(lambda x: half(jnp.dot)(x, hk.get_parameter("w", (4, 4), init=jnp.ones)))
+    model = hk.transform(lambda x: half(jnp.dot)(x, hk.get_parameter("w", (6, 6), init=jnp.ones)))
     assert products(model.apply, model.init(KEY, X), None, X) == ["float16"]
 
 
 @pytest.mark.parametrize("write", ["param", "state", "key", "lifted"])
 def test_haiku_refuses_writes(hk, write):
     body = {
-        "param": lambda x: hk.Linear(4)(x),
+        "param": lambda x: hk.Linear(6)(x),
         "state": lambda x: hk.set_state("x", x),
         "key": lambda x: hk.dropout(hk.next_rng_key(), 0.5, x),
         "lifted": lambda x: hk.remat(lambda x: hk.set_state("x", x))(x),
@@ -96,7 +96,7 @@ def test_haiku_refuses_writes(hk, write):
 
 @pytest.mark.parametrize("built", [True, False])
 def test_keras_reads_weights(keras, built):
-    layer = keras.layers.Dense(4)
+    layer = keras.layers.Dense(6)
     if built:
         layer.build(X.shape)
     y = half(lambda x: layer(x))(X)
@@ -123,7 +123,7 @@ def keras_model(keras, inner, cast):
 
 def test_keras_reads_the_values_of_an_outer_stateless_call(keras):
     def build(cast):
-        model = keras_model(keras, keras.layers.Dense(4, use_bias=False), cast)
+        model = keras_model(keras, keras.layers.Dense(6, use_bias=False), cast)
         return lambda w: model.stateless_call([w], [], X)[0]
 
     assert_rewritten(build, W)

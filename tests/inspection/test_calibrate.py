@@ -45,10 +45,10 @@ def test_one_of_identical_layers_is_kept_at_any_batch_size(build, capsys):
 
 def test_the_policy_works_in_another_process():
     f = "lambda x: (x @ x) @ (x * 1024)"
-    policy = amp.calibrate(eval(f), [(8 * jnp.eye(2),)], dtype="f16")
+    policy = amp.calibrate(eval(f), [(8 * jnp.eye(5),)], dtype="f16")
     code = (
         "import sys, jax.numpy as jnp, jmp_rewrite as amp;"
-        f"print(amp.autocast({f}, policy=amp.Policy.from_json(sys.argv[1]))(8 * jnp.eye(3))[0, 0])"
+        f"print(amp.autocast({f}, policy=amp.Policy.from_json(sys.argv[1]))(8 * jnp.eye(6))[0, 0])"
     )
     done = subprocess.run([sys.executable, "-c", code, policy.to_json()], capture_output=True)
     assert float(done.stdout) == 2**19
@@ -56,7 +56,7 @@ def test_the_policy_works_in_another_process():
 
 def test_it_leaves_headroom_and_reads_every_batch():
     f = lambda x, y: (x @ x, y @ y)
-    batches = [(jnp.eye(2), jnp.eye(2)), (jnp.eye(3), 200 * jnp.eye(3))]
+    batches = [(jnp.eye(5), jnp.eye(5)), (jnp.eye(6), 2e4 * jnp.eye(6))]
     assert amp.calibrate(f, batches, dtype="f16").keep_float32 == ("/dot_general:1",)
 
 

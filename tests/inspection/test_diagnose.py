@@ -19,7 +19,7 @@ W, X = normal(0, 12, 12, scale=0.3), normal(1, 8, 12)
 
 
 def hot(x):
-    return jax.nn.standardize((x * 1e3) @ (W * 1e3))
+    return jax.nn.standardize((x * 1e3) @ (W * 1e3)) @ W
 
 
 HOT_LINE = f"{__file__}:{hot.__code__.co_firstlineno + 1}"
@@ -122,7 +122,5 @@ def test_plot_and_records():
 def test_misuse():
     with pytest.raises(ValueError, match="Pass dtype="):
         amp.diagnose(hot, dtype="float32")(X)
-    with pytest.raises(ValueError, match="already rewritten"):
-        amp.diagnose(jax.jit(amp.autocast(hot, dtype="f16")), dtype="f16")(X)
     with pytest.raises(TypeError, match="real data"):
         jax.jit(amp.diagnose(hot, dtype="f16"))(X)

@@ -41,7 +41,7 @@ def test_reasons_paths_and_flops():
     assert [op.path for op in rows] == [f"/dot_general:{n}" for n in range(5)]
     for op, word in zip(rows, ["product", "full_prec", "stream", "angle", "HIGHEST"], strict=True):
         assert word in op.reason
-    assert [op.result_dtype for op in rows] == ["bfloat16"] + ["float32"] * 4
+    assert [op.result_dtype for op in rows] == ["float32"] * 5
     assert [op.flops // (2 * 8 * 12 * 12) for op in rows] == [1, 1, 3, 1, 1]
     assert report.half_flop_fraction == 4 / 7
 
@@ -58,7 +58,7 @@ def test_flops_of_other_products():
 
 
 def test_casts_are_counted():
-    assert amp.explain(lambda x, w: jnp.exp(x @ w), dtype="bf16")(X, W).casts == 3
+    assert amp.explain(lambda x, w: jnp.tanh(x @ w) @ w, dtype="bf16")(X, W).casts == 5
 
 
 def test_products_in_a_linear_solve_are_listed():

@@ -100,13 +100,13 @@ def test_autocast_makes_no_float32_copy(dtype, outside):
 
     def loss(w):
         first = amp.l2_normalize(x @ w, -1)
-        return jnp.sum(amp.l2_normalize(first @ w, -1) * x)
+        return jnp.sum(amp.l2_normalize(first @ w, -1) @ w * x)
 
     half = amp.autocast(dtype=dtype)
     step = half(jax.grad(loss)) if outside else jax.grad(half(loss))
     kernels = [e for e in equations(step, w) if e.primitive.name.startswith("l2_normalize")]
     assert [e.invars[0].aval.dtype for e in kernels] == [dtype] * 4
-    assert [e.outvars[0].aval.dtype for e in kernels] == [dtype, "float32", dtype, dtype]
+    assert [e.outvars[0].aval.dtype for e in kernels] == [dtype] * 4
     assert error(jax.jit(step)(w), jax.grad(loss)(w)) < 4 * TOLERANCE[dtype]
 
 

@@ -59,7 +59,8 @@ def tensor_parallel(x, w):
     def block(x, w):
         return lax.psum(x @ w, "d")
 
-    return jax.shard_map(block, mesh=mesh(), in_specs=(P(None, "d"), P("d")), out_specs=P())(x, w)
+    specs = dict(in_specs=(P(None, "d"), P("d")), out_specs=P())
+    return jax.shard_map(block, mesh=mesh((2, 2), ("d", "e")), **specs)(x, w)
 
 
 def closed_call(x, w):

@@ -1,10 +1,13 @@
 """Random programs keep their types, type-check, and stay near float32."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-from helpers import HALVES, TOLERANCE, normal, products
-from hypothesis import given, settings
+import pytest
+from helpers import HALVES, TOLERANCE, as_planned, normal, products
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from jax import lax
 from jax.extend.core import check_jaxpr
@@ -31,6 +34,8 @@ OPS = {
     "transpose": lambda a, b: a.T,
     "concatenate": lambda a, b: jnp.concatenate([a[:2], b[2:]]),
     "gather": lambda a, b: a[np.array([0, 0, 1, 5, 3, 3])],
+    "pick": lambda a, b: b + jnp.take_along_axis(a, np.arange(N)[::-1, None], 1),
+    "complex": lambda a, b: (jax.lax.complex(a, b) * (0.6 + 0.8j) + b[0] * 1j).real,
     "where": lambda a, b: jnp.where(MASK, a, 0),
     "update": lambda a, b: a.at[1].set(b[0]),
 }
@@ -85,25 +90,76 @@ def build(program):
     return run
 
 
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
-@given(programs, st.sampled_from(HALVES), st.booleans())
-def test_random_programs(program, dtype, outside):
-    def f(a, b):
-        out = build(program)(a @ b / 2, b)
-        return jnp.sum(out * normal(2, N, N)), out
+ARGS = normal(0, N, N), normal(1, N, N)
 
-    def with_gradients(f):
-        return jax.grad(f, (0, 1), has_aux=True)
 
-    if outside:
-        step = amp.autocast(with_gradients(f), dtype=dtype)
-    else:
-        step = with_gradients(amp.autocast(f, dtype=dtype))
-    args = normal(0, N, N), normal(1, N, N)
-    jaxpr = jax.make_jaxpr(step)(*args)
+def gradient(f):
+    return jax.grad(lambda a, b: jnp.sum(f(a, b) * normal(2, N, N)), (0, 1))
+
+
+def tangent(f):
+    return lambda a, b: jax.jvp(f, (a, b), (b, a))
+
+
+def mapped(f):
+    return lambda a, b: jax.vmap(f, (0, None))(jnp.stack([a, a.T]), b)
+
+
+# Each takes `autocast` and a function.
+TRANSFORMS = {
+    "grad": lambda half, f: gradient(half(f)),
+    "autocast_of_grad": lambda half, f: half(gradient(f)),
+    "vmap_of_grad": lambda half, f: mapped(gradient(half(f))),
+    "grad_of_vmap": lambda half, f: gradient(mapped(half(f))),
+    "grad_of_grad": lambda half, f: gradient(lambda a, b: gradient(half(f))(a, b)[0]),
+    "jvp": lambda half, f: tangent(half(f)),
+    "vmap_of_jvp": lambda half, f: mapped(tangent(half(f))),
+    "jvp_of_grad": lambda half, f: tangent(gradient(half(f))),
+}
+
+
+def seeded(examples):
+    return settings(max_examples=examples, deadline=None, derandomize=True, database=None)
+
+
+def distance(actual, expected):
+    pairs = zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True)
+    return max(np.linalg.norm(a - e) / max(1, np.linalg.norm(e)) for a, e in pairs)
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+@seeded(6)
+@given(program=programs, dtype=st.sampled_from(HALVES))
+def test_random_programs(name, program, dtype):
+    assume("jvp" not in name or "custom_vjp" not in str(program))
+    f = lambda a, b: build(program)(a @ b / 2, b)
+    step = jax.jit(TRANSFORMS[name](amp.autocast(dtype=dtype), f))
+    reference = jax.jit(TRANSFORMS[name](lambda f: f, f))
+    jaxpr = step.trace(*ARGS).jaxpr
     check_jaxpr(jaxpr.jaxpr)
-    assert jaxpr.out_avals == jax.make_jaxpr(with_gradients(f))(*args).out_avals
-    assert set(products(step, *args)) == {dtype}
-    actual, expected = jax.jit(step)(*args), jax.jit(with_gradients(f))(*args)
-    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        assert np.linalg.norm(a - e) <= TOLERANCE[dtype] * max(1, np.linalg.norm(e))
+    assert jaxpr.out_avals == reference.trace(*ARGS).jaxpr.out_avals
+    assert set(products(step, *ARGS)) == {dtype}
+    assert distance(as_planned(step)(*ARGS), reference(*ARGS)) <= TOLERANCE[dtype]
+
+
+@seeded(12)
+@given(
+    st.lists(st.tuples(st.sampled_from(list(OPS)), st.just(0)), min_size=2, max_size=6),
+    st.sets(st.integers(0, 5), min_size=1),
+    st.sampled_from([jax.jit, jax.checkpoint, CALLS["cond"]]),
+    st.sampled_from(HALVES),
+)
+def test_a_nested_call_costs_at_most_a_rounding(program, wrapped, call, dtype):
+    def f(a, b, wrapped):
+        a = a @ b / 2
+        for i, (name, _) in enumerate(program):
+            op = lambda a, b, name=name: OPS[name](a, b)
+            a = (call(op) if i in wrapped else op)(a, b)
+        return a
+
+    expected = f(*ARGS, ())
+    plain, nested = (
+        distance(as_planned(amp.autocast(partial(f, wrapped=w), dtype=dtype))(*ARGS), expected)
+        for w in ((), wrapped)
+    )
+    assert nested <= plain + jnp.finfo(dtype).eps

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import HALVES, TOLERANCE, equations, error, normal, products
+from helpers import HALVES, TOLERANCE, as_planned, equations, error, normal, products
 from jax import lax
 
 import jmp_rewrite as amp
@@ -119,10 +119,10 @@ def test_picking_labels_needs_no_scatter(axis, mode):
     labels = jnp.array([0, 3, 3, 99] * 4).reshape(4, 4)
 
     def f(x):
-        picked = jnp.take_along_axis(x @ W[:4, :4], jnp.expand_dims(labels, axis), axis, mode=mode)
+        picked = jnp.take_along_axis(x @ W[:, :4], jnp.expand_dims(labels, axis), axis, mode=mode)
         return jnp.nansum(picked * X[:4, :4].reshape(picked.shape))
 
-    x, step = normal(2, 4, 4, 4), jax.grad(amp.autocast(f, dtype="f16"))
+    x, step = normal(2, 4, 4, 16), jax.grad(amp.autocast(f, dtype="f16"))
     assert error(step(x), jax.grad(f)(x)) < TOLERANCE["float16"]
     assert not any("scatter" in e.primitive.name for e in equations(step, x))
 
@@ -135,11 +135,12 @@ def test_a_maximum_is_found_again():
 
 def test_a_small_probability_keeps_its_gradient():
     def loss(z):
-        p = jax.nn.softmax(z @ jnp.eye(2))
-        return -jnp.log(p[0, 0]) + (p @ jnp.eye(2)).sum()
+        p = jax.nn.softmax(z @ jnp.eye(8))
+        return -jnp.log(p[0, 0]) + (p @ jnp.eye(8)).sum()
 
-    z = jnp.array([[0.0, 30.0]])
-    np.testing.assert_allclose(jax.grad(amp.autocast(loss, dtype="f16"))(z), [[-1, 1]], atol=1e-3)
+    z, eye = 30 * jnp.eye(8)[1:2], np.eye(8)
+    gradient = jax.grad(amp.autocast(loss, dtype="f16"))(z)
+    np.testing.assert_allclose(gradient[0], eye[1] - eye[0], atol=1e-3)
 
 
 def test_the_last_bias_has_an_unrounded_gradient():
@@ -167,9 +168,9 @@ def test_a_rule_with_a_loop():
 
 
 def test_full_precision_gets_unrounded_residuals():
-    values = jnp.array([[101.0], [100], [100], [102]])
+    values = jnp.array([[101.0], [100], [100], [102]] * 2)
     loss = lambda z: (amp.full_precision(jax.nn.softmax)(z) @ values).sum()
-    z = normal(2, 4, 4)
+    z = normal(2, 8, 8)
     assert error(jax.grad(amp.autocast(loss, dtype="bf16"))(z), jax.grad(loss)(z)) < 1e-4
 
 
@@ -203,3 +204,24 @@ def test_a_bias_on_the_function_s_own_float16_value_keeps_its_gradient():
 
     actual = gradient(amp.autocast(loss, dtype="bf16"))
     assert error(actual, gradient(loss)) < TOLERANCE["bfloat16"]
+
+
+def test_both_passes_see_one_rounding_when_xla_may_skip_some():
+    def loss(x):
+        return jax.nn.logsumexp(jax.nn.standardize(x @ W) * 30, -1) @ normal(2, 64, 8) @ W[0, :8]
+
+    step = jax.grad(amp.autocast(lambda x: jnp.sum(jax.nn.gelu(x @ W) @ W) + loss(x), dtype="bf16"))
+    assert any(e.primitive.name == "reduce_precision" for e in equations(step, X))
+    assert error(jax.jit(step)(X), as_planned(step)(X)) < TOLERANCE["bfloat16"]
+
+
+def test_a_products_operand_is_recomputed_only_once_its_cotangent_exists():
+    def loss(ws):
+        x = normal(2, 4096, 16)
+        for w in ws:
+            x = jax.nn.relu(jax.nn.standardize(x, 0) * w[0]) @ w
+        return x.sum()
+
+    step = jax.grad(amp.autocast(loss, dtype="bf16"))
+    barriers = [e for e in equations(step, [W] * 12) if e.primitive.name == "optimization_barrier"]
+    assert any(len(e.invars) > 1 for e in barriers)

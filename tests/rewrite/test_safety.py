@@ -75,10 +75,10 @@ def test_an_epsilon_survives(half, wrap, as_argument):
 
 def test_a_square_beyond_the_float16_range(half, wrap):
     def f(x):
-        h = x @ jnp.eye(2)
-        return wrap(lambda squares, h: h @ jnp.eye(2) * lax.rsqrt(squares))(h * h, h)
+        h = x @ jnp.eye(8)
+        return wrap(lambda squares, h: h @ jnp.eye(8) * lax.rsqrt(squares))(h * h, h)
 
-    np.testing.assert_allclose(half(f)(jnp.full((2, 2), 1024.0)), 1)
+    np.testing.assert_allclose(half(f)(jnp.full((2, 8), 1024.0)), 1)
 
 
 @pytest.mark.parametrize(
@@ -113,18 +113,18 @@ def test_an_outer_product_stays(half):
 
 
 def test_long_sums(half, wrap):
-    ones = jnp.ones((70_000, 2))
-    assert half(lambda x: wrap(lambda h: h.sum())(x @ jnp.eye(2)))(ones) == 140_000
-    assert half(lambda x: wrap(lambda h: h.cumsum())(x @ jnp.eye(2))[-1])(ones) == 140_000
+    ones = jnp.ones((70_000, 8))
+    assert half(lambda x: wrap(lambda h: h.sum())(x @ jnp.eye(8)))(ones) == 560_000
+    assert half(lambda x: wrap(lambda h: h.cumsum())(x @ jnp.eye(8))[-1])(ones) == 560_000
     segments = wrap(lambda h: jax.ops.segment_sum(h, np.zeros(70_000, int), 1))
-    assert half(lambda x: segments(x @ jnp.eye(2)))(ones)[0, 0] == 70_000
+    assert half(lambda x: segments(x @ jnp.eye(8)))(ones)[0, 0] == 70_000
 
 
 def test_an_accumulator_that_starts_from_a_half_value(half):
     def f(x):
         return lax.fori_loop(0, 5000, lambda _, total: total + jnp.abs(x @ x), x @ x)
 
-    assert half(f)(jnp.ones((1, 1))) == 5001
+    assert half(f)(jnp.eye(8))[0, 0] == 5001
 
 
 @pytest.mark.parametrize("computed", [False, True], ids=["parameter", "product"])
@@ -132,26 +132,26 @@ def test_an_accumulator_that_starts_from_a_half_value(half):
     "repeat",
     [
         lambda t: t[np.zeros(3000, int)],
-        lambda t: jnp.broadcast_to(t[:1], (3000, 2)),
-        lambda t: jnp.maximum(t[:1], jnp.zeros((3000, 2)) @ jnp.eye(2)),
-        lambda t: lax.map(lambda _: t[0] @ jnp.eye(2), jnp.arange(3000)),
+        lambda t: jnp.broadcast_to(t[:1], (3000, 8)),
+        lambda t: jnp.maximum(t[:1], jnp.zeros((3000, 8)) @ jnp.eye(8)),
+        lambda t: lax.map(lambda _: t[0] @ jnp.eye(8), jnp.arange(3000)),
     ],
     ids=["gather", "broadcast", "implicit_broadcast", "loop"],
 )
 def test_gradients_sum_in_float32(half, computed, repeat):
-    f = lambda t: jnp.sum(jax.jit(repeat)(t @ jnp.eye(2) if computed else t.T) @ jnp.eye(2))
-    gradient = jax.grad(half(f))(jnp.ones((2, 2)))
+    f = lambda t: jnp.sum(jax.jit(repeat)(t @ jnp.eye(8) if computed else t.T) @ jnp.eye(8))
+    gradient = jax.grad(half(f))(jnp.ones((8, 8)))
     assert gradient[0, 0] == pytest.approx(3000, rel=4e-3 if computed else 0)
 
 
 def test_the_gradient_of_a_weight_that_many_calls_share(half):
-    layer = jax.jit(lambda w: jnp.ones((1, 1)) @ w)
+    layer = jax.jit(lambda w: jnp.ones((1, 8)) @ w)
 
     def f(w):
         tied = w.T
         return sum(layer(tied) for _ in range(300)).sum()
 
-    assert jax.grad(half(f))(jnp.ones((1, 1))) == 300
+    assert (jax.grad(half(f))(jnp.ones((8, 8))) == 300).all()
 
 
 @pytest.mark.parametrize(
@@ -175,16 +175,18 @@ def test_a_product_joins_the_residual_stream_in_float32(half, dtype, wrap, branc
 @pytest.mark.parametrize("normalize", [jax.nn.log_softmax, lambda z: z - jax.nn.logsumexp(z)])
 def test_logits_far_from_zero(half, wrap, normalize):
     def f(h):
-        logits = wrap(lambda h: h @ jnp.array([[64.0, 64.0], [0.0, 1.0]]) / 2)(h)
+        logits = wrap(lambda h: h @ jnp.array([[64.0, 64.0]] + [[0.0, 1.0]] * 7) / 2)(h)
         return wrap(lambda z: normalize(z))(logits)
 
-    h = jnp.array([[8.0, 0.125]])
+    h = jnp.array([[8.0, 0.125] + [0] * 6])
     np.testing.assert_allclose(half(f)(h), f(h), rtol=1e-4)
 
 
-def test_other_products_return_half():
+def test_without_guards_every_product_returns_half():
     big = jnp.full((1, 1), 1024.0)
-    assert amp.autocast(jnp.matmul, dtype="float16")(big, big) == jnp.inf
+    unguarded = amp.Policy(dtype="float16", guards=False)
+    assert amp.autocast(jnp.matmul, policy=unguarded)(big, big) == jnp.inf
+    assert amp.autocast(jnp.matmul, dtype="float16")(big, big) == 2**20
 
 
 @pytest.mark.parametrize(
@@ -228,17 +230,19 @@ def test_exact_ops_add_no_rounding(half):
 
 
 def test_the_functions_own_casts_are_kept(half):
-    f = lambda x: (x @ jnp.eye(2)).astype(jnp.float8_e4m3fn).astype(jnp.float32)
-    np.testing.assert_array_equal(half(f)(jnp.full((1, 2), 1.1)), [[1.125, 1.125]])
+    f = lambda x: (x @ jnp.eye(8)).astype(jnp.float8_e4m3fn).astype(jnp.float32)
+    np.testing.assert_array_equal(half(f)(jnp.full((1, 8), 1.1)), [[1.125] * 8])
 
 
 def test_an_average_pool_sums_in_float32_and_joins_half_features(half, dtype):
     def f(x):
-        total = lax.reduce_window(x @ jnp.eye(2), 0.0, lax.add, (4, 1), (4, 1), "VALID")
-        features = jnp.concatenate([total / 4, x[:1] @ jnp.eye(2)])
-        return jax.checkpoint(jnp.negative)(total), jnp.exp(-features)
+        total = lax.reduce_window(x @ jnp.eye(8), 0.0, lax.add, (4, 1), (4, 1), "VALID")
+        features = jnp.concatenate([total / 4, x[:1] @ jnp.eye(8)])
+        return jax.checkpoint(jnp.negative)(total), jnp.tanh(features) @ jnp.eye(8)
 
-    x = jnp.full((4, 2), 2.0**15)
+    x = jnp.full((4, 8), 2.0**15)
     assert (half(f)(x)[0] == -(2**17)).all()
-    (joined,) = (e for e in equations(half(f), x) if e.primitive.name == "concatenate")
+    (joined,) = (
+        e for e in equations(half(lambda x: f(x)[1]), x) if e.primitive.name == "concatenate"
+    )
     assert joined.outvars[0].aval.dtype == dtype

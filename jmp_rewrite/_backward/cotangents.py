@@ -1,0 +1,128 @@
+"""The plan of the backward pass: which cotangents are held in half besides the products' own.
+
+A cotangent has the format of its value. These rules cover the float32 ones that XLA would write
+to memory on the way from one half cotangent to the next.
+"""
+
+import enum
+from collections.abc import Sequence
+
+import numpy as np
+
+from jmp_rewrite._ir.graph import FLOAT32, Builder, Graph, Node, Value, dependents, pruned
+from jmp_rewrite._ir.ops import Cost, Family
+from jmp_rewrite._ir.reasons import Note, Reason
+
+_STORED = Note(Reason.COTANGENT, added=True)
+
+
+class _Held(enum.Enum):
+    MASKED_IN_HALF = enum.auto()  # Otherwise XLA stores the mask, and later kernels read both.
+    HALF_FOR_SUMS = enum.auto()  # A bias's gradient reads the copy that a product reads.
+    HALF = enum.auto()
+
+
+def round_in_memory(graph: Graph, cotangents: Sequence[Value], half: np.dtype) -> Graph:
+    if not (plan := _plan(graph, cotangents, half)):
+        return graph
+    builder = Builder()
+    new: dict[Value, Value] = {}
+    copies: dict[Value, Value] = {}  # The half copies, by the value that they are of.
+
+    def read(reader: Node | None, v: Value) -> Value:
+        if v in copies and reader and (plan[v] is _Held.HALF or _sums(reader) or _added(reader)):
+            return copies[v]
+        return new.get(v, v)
+
+    for node in graph.nodes:
+        inputs, result = [read(node, v) for v in node.inputs], node.outputs[0]
+        if plan.get(result) is _Held.MASKED_IN_HALF:
+            new[result] = _select_in_half(builder, node, inputs, half)
+            continue
+        new.update(zip(node.outputs, builder.copy(node, inputs), strict=True))
+        if result in plan:
+            rounded = builder.cast(new[result], half, node.site, _STORED)
+            (pinned,) = builder.barrier([rounded], node.site, _STORED)
+            copies[result] = builder.cast(pinned, FLOAT32, node.site, _STORED)
+    return pruned(Graph(graph.inputs, builder.nodes, [read(None, v) for v in graph.outputs]))
+
+
+def _plan(graph: Graph, cotangents: Sequence[Value], half: np.dtype) -> dict[Value, _Held]:
+    linear = dependents(graph.nodes, cotangents)
+    rounded_later = _rounded_later(graph, half)
+    # One that has not been half before, like the loss's own, is not rounded.
+    was_half = {v for v in cotangents if v.dtype == half}
+    scaled: set[Value] = set()  # Sums of half cotangents times activations' derivatives.
+    plan = {}
+    for node in graph.nodes:
+        result, terms = node.outputs[0], [v for v in node.inputs if v in linear]
+        if not terms:
+            continue
+        if result.dtype == half or all(v in was_half for v in terms):
+            was_half.update(node.outputs)
+        if result not in was_half or not result.is_float32 or _is_denied(graph, node):
+            continue
+        if _is_scaled(node, terms, scaled):
+            scaled.add(result)
+        readers = graph.readers[result]
+        if node.name == "select_n" and all(_is_widened_for_masking(v, half) for v in terms):
+            if all(v in linear or v.scalar == 0 for v in node.inputs[1:]):
+                plan[result] = _Held.MASKED_IN_HALF
+        elif node.widens or not any(reader and _sums(reader) for reader in readers):
+            continue
+        elif any(
+            reader and _added(reader) and reader.outputs[0].dtype == half for reader in readers
+        ):
+            plan[result] = _Held.HALF_FOR_SUMS
+        elif result in scaled and result in rounded_later and len(readers) > 1:
+            plan[result] = _Held.HALF
+    return plan
+
+
+def _is_scaled(node: Node, terms: Sequence[Value], scaled: set[Value]) -> bool:
+    if node.name == "mul" and node.inputs[0].size == node.inputs[1].size:
+        return True
+    return node.op.family in (Family.ADD, Family.SCALE) and all(v in scaled for v in terms)
+
+
+def _rounded_later(graph: Graph, half: np.dtype) -> set[Value]:
+    """The cotangents that must fit half anyway, give or take a scale, before the next product."""
+    found = {v for v in graph.outputs if v.dtype == half}
+    for node in reversed(graph.nodes):
+        rounds = _added(node) and node.outputs[0].dtype == half
+        if rounds or (node.op.cost <= Cost.FUSED and not found.isdisjoint(node.outputs)):
+            found.update(v for v in node.inputs if v.size == node.outputs[0].size)
+    return found
+
+
+def _is_widened_for_masking(value: Value, half: np.dtype) -> bool:
+    if not (value.node and value.node.widens and (source := value.node.inputs[0]).dtype == half):
+        return False
+    # XLA would share the mask's zeros with those of max-pool's scatter, and store them.
+    return not source.made_by("select_and_scatter_add")
+
+
+def _select_in_half(builder: Builder, node: Node, inputs: Sequence[Value], half: np.dtype) -> Value:
+    note = Note(Reason.EXACT, added=True)
+    cases = [
+        v.node.inputs[0] if v.node and v.node.widens else builder.cast(v, half, node.site, note)
+        for v in inputs[1:]
+    ]
+    (selected,) = builder.copy(node, [inputs[0], *cases], [node.outputs[0].aval_in(half)])
+    return builder.cast(selected, FLOAT32, node.site, note)
+
+
+def _sums(node: Node) -> bool:
+    """Whether a node sums over the batch, as a bias's gradient does."""
+    return (
+        node.name == "reduce_sum" and len(node.inputs[0].shape) - 1 not in node.params["axes"][:1]
+    )
+
+
+def _added(node: Node) -> bool:
+    return node.rounds and node.note is not None and node.note.added
+
+
+def _is_denied(graph: Graph, node: Node) -> bool:
+    nodes = [node, *graph.readers[node.outputs[0]]]
+    return any(near and near.note and near.note.denied for near in nodes)

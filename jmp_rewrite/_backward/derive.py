@@ -1,0 +1,254 @@
+"""The values of a rewritten graph and their tangents, as one graph.
+
+The derivative is JAX's own, op by op. The ops in `_RULES` have a cheaper one, which reads tensors
+that the backward pass has anyway.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import primitives
+
+from jmp_rewrite._backward import pieces
+from jmp_rewrite._ir.graph import FLOAT32, Builder, Function, Graph, Node, Value
+from jmp_rewrite._kernels.products import half_product_p
+
+_LINEAR = frozenset(["reshape", "squeeze", "transpose", "broadcast_in_dim", "reduce_sum", "neg"])
+_MAX_NORM_OPS = 8  # How far before a relu a norm's scale is looked for.
+
+
+class Derivative(NamedTuple):
+    inputs: list[Value]
+    in_tangents: list[Value]  # Of the moving inputs.
+    nodes: list[Node]
+    outputs: list[Value]
+    out_tangents: list[Value | None]
+    linear: set[Value]  # What depends on the tangents.
+
+
+def derive(graph: Graph, moving: Sequence[bool]) -> Derivative:
+    deriver = _Deriver(graph, moving)
+    in_tangents = list(deriver.tangents.values())
+    for node in graph.nodes:
+        deriver.visit(node)
+    return Derivative(
+        inputs=list(map(deriver.primal, graph.inputs)),
+        in_tangents=in_tangents,
+        nodes=deriver.builder.nodes,
+        outputs=list(map(deriver.primal, graph.outputs)),
+        out_tangents=list(map(deriver.tangents.get, graph.outputs)),
+        linear=deriver.linear,
+    )
+
+
+class _Deriver:
+    def __init__(self, graph: Graph, moving: Sequence[bool]) -> None:
+        self.graph, self.builder = graph, Builder()
+        self.primals = {v: Value(v.aval) for v in graph.inputs}
+        self.tangents = {
+            v: Value(v.aval.to_tangent_aval())
+            for v, moves in zip(graph.inputs, moving, strict=True)
+            if moves
+        }
+        self.linear = set(self.tangents.values())
+        self._casts: dict[Any, Value] = {}
+
+    def primal(self, value: Value) -> Value:
+        return self.primals.get(value, value)
+
+    def visit(self, node: Node) -> None:
+        operands, tangents = (
+            list(map(self.primal, node.inputs)),
+            list(map(self.tangents.get, node.inputs)),
+        )
+        if not any(tangents) or not any(v.is_inexact for v in node.outputs):
+            self.primals.update(zip(node.outputs, self.copy(node, operands), strict=True))
+        elif own := _RULES.get(node.name, _of_linear_op)(self, node, operands, tangents):
+            (result,) = node.outputs
+            self.primals[result], self.tangents[result] = own
+            self.linear.add(own[1])
+        else:
+            self._by_jax(node, operands, tangents)
+
+    def copy(self, node: Node, operands: Sequence[Value]) -> Sequence[Value]:
+        """Casts are repeated and undone for the tangents' sake. As values they are one tensor."""
+        if not node.is_cast:
+            return self.builder.copy(node, operands)
+        (operand,), aval = operands, node.outputs[0].aval
+        if operand.node and operand.node.widens and operand.node.inputs[0].aval == aval:
+            return operand.node.inputs
+        if (key := (node.name, operand, aval)) not in self._casts:
+            (self._casts[key],) = self.builder.copy(node, operands)
+        return [self._casts[key]]
+
+    def add(
+        self, node: Node, primitive: Any, inputs: Sequence[Value], aval: Any, **params: Any
+    ) -> Value:
+        (result,) = self.builder.add(primitive, inputs, [aval], node.site, node.note, **params)
+        if not self.linear.isdisjoint(inputs):
+            self.linear.add(result)
+        return result
+
+    def half_copy(self, node: Node, result: Value) -> Value | None:
+        """The half value that is all that the forward pass makes of a node's result."""
+        readers = self.graph.readers[node.outputs[0]]
+        if readers and all(r and r.rounds and r.note and r.note.added for r in readers):
+            return self.copy(readers[0], [result])[0]  # type: ignore[arg-type]
+        return None
+
+    def _by_jax(
+        self, node: Node, operands: Sequence[Value], tangents: Sequence[Value | None]
+    ) -> None:
+        piece = pieces.jvp(node, tuple(t is not None for t in tangents))
+
+        def visit(inner: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+            results = self.builder.copy(inner, inputs, site=node.site, note=node.note)
+            if not self.linear.isdisjoint(inputs):
+                self.linear.update(results)
+            return results
+
+        results = self.builder.inline(piece, [*operands, *filter(None, tangents)], visit)
+        self.primals.update(zip(node.outputs, results, strict=False))
+        floats = [v for v in node.outputs if v.is_inexact]
+        pairs = zip(floats, results[len(node.outputs) :], strict=True)
+        self.tangents.update({v: tangent for v, tangent in pairs if tangent in self.linear})
+
+
+# A rule returns the result and its tangent, or `None` to leave the node to JAX.
+_Own = tuple[Value, Value] | None
+
+
+def _of_linear_op(
+    deriver: _Deriver, node: Node, operands: list[Value], tangents: list[Any]
+) -> _Own:
+    added = node.note is not None and node.note.added
+    if len(operands) != 1 or not (added or node.name in _LINEAR):
+        return None
+    (result,) = deriver.copy(node, operands)
+    if node.is_cast:  # Tangents do not saturate.
+        return result, deriver.builder.cast(tangents[0], result.dtype, node.site, node.note)
+    return result, deriver.builder.copy(node, tangents)[0]
+
+
+def _of_product(deriver: _Deriver, node: Node, operands: list[Value], tangents: list[Any]) -> _Own:
+    if "product" not in node.params:  # It has float32 operands.
+        return None
+    (result,) = deriver.copy(node, operands)
+    params, terms = dict(product=node.params["product"], dtype=result.dtype), []
+    for i, tangent in enumerate(tangents[:2]):
+        if tangent and node.params["float32_gradients"][i] and (cast := node.inputs[i].node):
+            tangent = deriver.tangents[cast.inputs[0]]
+        if tangent:
+            inputs = [*operands[:i], tangent, *operands[i + 1 :]]
+            terms.append(deriver.add(node, half_product_p, inputs, result.aval, **params))
+    if len(terms) == 1:
+        return result, terms[0]
+    return result, deriver.add(node, primitives.add_jaxvals_p, terms, result.aval)
+
+
+# float16 rounds a small positive value to zero, so its sign tells it from a negative one.
+_SIGNED_RELU = Function("relu", lambda x: [jnp.where(x <= 0, -0.0, x)])
+_HAS_NO_SIGN = Function("relu_mask", lambda y: [~jnp.signbit(y)])
+# Compared in half, XLA shares the zeros with max-pool's scatter, and stores them.
+_IS_POSITIVE = Function("relu_mask", lambda x: [x.astype(jnp.float32) > 0])
+_MASK = Function("select_n", lambda mask, x: [lax.select(mask, x, lax.full_like(x, 0))])
+
+
+def _of_relu(deriver: _Deriver, node: Node, operands: list[Value], tangents: list[Any]) -> _Own:
+    """Reads the mask off the result, which the next product saves."""
+    readers = deriver.graph.readers[node.outputs[0]]
+    from_result = not _follows_a_norm(deriver, node.inputs[0])
+    loses_small = from_result and all(
+        r and r.rounds and r.note and r.note.added and r.outputs[0].dtype == "float16"
+        for r in readers
+    )
+    (result,) = deriver.builder.copy(
+        node, operands, **dict(primitive=_SIGNED_RELU) if loses_small else {}
+    )
+    source = (deriver.half_copy(node, result) or result) if from_result else operands[0]
+    test = _HAS_NO_SIGN if loses_small else _IS_POSITIVE
+    mask = deriver.add(node, test, [source], result.aval_in(jnp.dtype(bool)))
+    return result, deriver.add(node, _MASK, [mask, tangents[0]], result.aval)
+
+
+def _follows_a_norm(deriver: _Deriver, value: Value) -> bool:
+    """Whether it is an elementwise function of one tensor that a scale's gradient reads anyway."""
+    for _ in range(_MAX_NORM_OPS):
+        node = value.node
+        if node is None or not node.op.elementwise:
+            return False
+        full_size = [v for v in node.inputs if v.size == value.size and v.scalar is None]
+        if len(full_size) != 1:
+            return False
+        (value,) = full_size
+        if node.name == "mul" and any(
+            v is not value and v in deriver.tangents for v in node.inputs
+        ):
+            return True
+    return False
+
+
+def _softmax_tangent(y: Any, tangent: Any, *, axes: tuple[int, ...]) -> Sequence[Any]:
+    def pull_back(cotangent: Any) -> Any:
+        weighted = y * cotangent
+        # This is the total, in the one shape that XLA fuses with a reduction: `a - sum(a)`.
+        total = weighted - (weighted - weighted.sum(axes, keepdims=True))
+        return weighted - y * total
+
+    return jax.linear_transpose(pull_back, tangent)(tangent)
+
+
+_SOFTMAX_TANGENT = Function("softmax_tangent", _softmax_tangent)
+
+
+def _of_softmax(deriver: _Deriver, node: Node, operands: list[Value], tangents: list[Any]) -> _Own:
+    """In terms of the result alone, and of its half copy if the forward pass uses only that."""
+    (result,) = deriver.copy(node, operands)
+    half = deriver.half_copy(node, result)
+    y = deriver.builder.cast(half, FLOAT32, node.site, node.note) if half else result
+    inputs, axes = [y, tangents[0]], node.params["axes"]
+    return result, deriver.add(node, _SOFTMAX_TANGENT, inputs, result.aval, axes=axes)
+
+
+def _pick(x: Any, indices: Any, *, axis: int, clip: bool, shape: tuple[int, ...]) -> list[Any]:
+    index = jnp.expand_dims(indices.reshape(x.shape[:axis] + x.shape[axis + 1 :]), axis).astype(int)
+    index = jnp.clip(index, 0, x.shape[axis] - 1) if clip else index
+    chosen = lax.broadcasted_iota(index.dtype, x.shape, axis) == index
+    return [jnp.where(chosen, x, 0).sum(axis).reshape(shape)]
+
+
+_PICK = Function("masked_sum", _pick)
+
+
+def _of_gather(deriver: _Deriver, node: Node, operands: list[Value], tangents: list[Any]) -> _Own:
+    """Picks one element of each row with a masked sum, as when a loss picks the label's logit.
+
+    A gather's transpose is a scatter into a full-size array of zeros. A mask's transpose fuses.
+    """
+    (table, indices), dims = operands, node.params["dimension_numbers"]
+    batch = tuple(a for a in range(len(table.shape)) if a not in dims.start_index_map)
+    if (
+        len(dims.start_index_map) != 1
+        or dims.collapsed_slice_dims != dims.start_index_map
+        or dims.operand_batching_dims != batch
+        or sorted(dims.start_indices_batching_dims) != list(dims.start_indices_batching_dims)
+        or math.prod(indices.shape) != math.prod(table.shape[a] for a in batch)
+        or any(part for v in operands for part in v.aval.sharding.spec.partitions)
+    ):
+        return None
+    (result,) = deriver.copy(node, operands)
+    clip = node.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP
+    params = dict(axis=dims.start_index_map[0], clip=clip, shape=result.shape)
+    return result, deriver.add(node, _PICK, [tangents[0], indices], result.aval, **params)
+
+
+_RULES: dict[str, Callable[[_Deriver, Node, list[Value], list[Any]], _Own]] = {
+    **dict.fromkeys(["dot_general", "conv_general_dilated", "ragged_dot_general"], _of_product),
+    "relu": _of_relu,
+    "softmax": _of_softmax,
+    "gather": _of_gather,
+}

@@ -1,0 +1,62 @@
+"""One linear primitive for a stretch's whole derivative, from saved values and tangents.
+
+JAX saves an equation's known operands for its transpose, so these are exactly what is kept. Under
+reverse mode the tangents are never computed, nor even traced.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jmp_rewrite import _compat
+from jmp_rewrite._backward import cotangents, transpose
+from jmp_rewrite._ir import build, marks
+from jmp_rewrite._ir.graph import Graph
+from jmp_rewrite._ir.interpreter import Runnable, run
+
+
+def _compute(*operands: Any, graph: Graph, **_: Any) -> list[Any]:
+    return run(graph, operands)
+
+
+def _jvp(primals: Any, tangents: Any, *, graph: Graph, **_: Any) -> tuple[Any, Any]:
+    """For second derivatives, which are left to JAX."""
+    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+
+    def fun(*values: Any) -> list[Any]:
+        replaced = dict(zip(moving, values, strict=True))
+        return run(graph, [replaced.get(i, x) for i, x in enumerate(primals)])
+
+    return jax.jvp(fun, [primals[i] for i in moving], [tangents[i] for i in moving])
+
+
+def _transpose(
+    given: Sequence[Any], *operands: Any, graph: Graph, computed: tuple[bool, ...], half: np.dtype
+) -> list[Any]:
+    linear = list(map(ad.is_undefined_primal, operands))
+    avals = [None if isinstance(ct, ad.Zero) else jax.typeof(ct) for ct in given]
+    backward, found = transpose.transpose(graph, linear, computed, avals)
+    saved = [x for x in operands if not ad.is_undefined_primal(x)]
+    backward = cotangents.round_in_memory(backward, backward.inputs[len(saved) :], half)
+    results = iter(run(backward, [*saved, *(ct for ct in given if not isinstance(ct, ad.Zero))]))
+    return [next(results) if has_one else None for has_one in found]
+
+
+def _batch(axis: Any, operands: Any, dims: Any, *, graph: Graph, **params: Any) -> tuple[Any, Any]:
+    with marks.labelling(True):
+        batched, out_dims = _compat.batch_body(Runnable(graph).traced(), axis, dims)
+    return tangent_map_p.bind(*operands, graph=build.restore(batched), **params), out_dims
+
+
+tangent_map_p = Primitive("tangent_map")
+tangent_map_p.multiple_results = True
+tangent_map_p.def_impl(_compute)
+tangent_map_p.def_abstract_eval(lambda *_, graph, **__: [v.aval for v in graph.outputs])
+mlir.register_lowering(tangent_map_p, mlir.lower_fun(_compute, multiple_results=True))
+ad.primitive_jvps[tangent_map_p] = _jvp
+ad.primitive_transposes[tangent_map_p] = _transpose
+batching.fancy_primitive_batchers[tangent_map_p] = _batch

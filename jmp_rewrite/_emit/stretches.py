@@ -1,0 +1,38 @@
+"""Splits a plan into stretches: runs of steps whose derivative is planned as a whole."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jmp_rewrite._compat import Kind
+from jmp_rewrite._ir.graph import Node, Value
+from jmp_rewrite._plan.plan import Plan, Step
+
+
+class Stretch(NamedTuple):
+    steps: Sequence[Step]
+    inputs: list[Value]
+    outputs: list[Value]
+    planned: bool  # Otherwise it is calls and effects, which JAX differentiates as they stand.
+
+
+def split(plan: Plan) -> list[Stretch]:
+    grouped = itertools.groupby(plan.steps, lambda step: _is_plain(step.node))
+    groups = [(planned, list(steps)) for planned, steps in grouped]
+    stretches, read_later = [], set(plan.graph.outputs)
+    for planned, steps in reversed(groups):
+        made = dict.fromkeys(v for step in steps for v in step.node.outputs)
+        read = dict.fromkeys(v for step in steps for v in step.node.inputs if v.constant is None)
+        inputs, outputs = [v for v in read if v not in made], [v for v in made if v in read_later]
+        stretches.append(Stretch(steps, inputs, outputs, planned and bool(outputs)))
+        read_later.update(inputs)
+    return stretches[::-1]
+
+
+def _is_plain(node: Node) -> bool:
+    """Loops and calls with products have stretches of their own, and effects must stay in place."""
+    if node.kept or not node.movable or any(v.dtype is None for v in (*node.inputs, *node.outputs)):
+        return False
+    if node.call and node.call.kind is Kind.CUSTOM_JVP and not node.holds_products:
+        return all(map(_is_plain, node.bodies[0].nodes))
+    return not node.call

@@ -1,0 +1,50 @@
+"""The axes and sizes of matmuls and convolutions."""
+
+import math
+from collections.abc import Sequence
+
+from jmp_rewrite._ir.graph import Node, size_of
+
+
+def contracting_axes(dot: Node) -> Sequence[Sequence[int]]:
+    """Those of each operand."""
+    return dot.params["dimension_numbers"][0]
+
+
+def batch_axes(dot: Node) -> Sequence[Sequence[int]]:
+    return dot.params["dimension_numbers"][1]
+
+
+def free_axes(dot: Node, operand: int) -> list[int]:
+    shared = {*contracting_axes(dot)[operand], *batch_axes(dot)[operand]}
+    return [axis for axis in range(len(dot.inputs[operand].shape)) if axis not in shared]
+
+
+def free_size(dot: Node, operand: int) -> int:
+    return size_of(tuple(dot.inputs[operand].shape[axis] for axis in free_axes(dot, operand)))
+
+
+def contraction_size(product: Node) -> int:
+    """How many multiplications each element of the result sums."""
+    lhs, rhs = (v.shape for v in product.inputs[:2])
+    if product.name == "conv_general_dilated":
+        features = product.params["dimension_numbers"].rhs_spec[0]
+        return size_of(rhs[:features] + rhs[features + 1 :])
+    ragged = product.params.get("ragged_dot_dimension_numbers")
+    axes = ragged.dot_dimension_numbers[0] if ragged else contracting_axes(product)
+    return size_of(tuple(lhs[axis] for axis in axes[0]))
+
+
+def flops(product: Node) -> int:
+    """Two for each multiplication."""
+    if (ragged := product.params.get("ragged_dot_dimension_numbers")) is None:
+        return 2 * product.outputs[0].size * contraction_size(product)
+    (_, contracting), (_, batch) = ragged.dot_dimension_numbers
+    shared = {*contracting, *batch, *ragged.rhs_group_dimensions}
+    lhs, rhs = product.inputs[:2]
+    return 2 * lhs.size * math.prod(n for axis, n in enumerate(rhs.shape) if axis not in shared)
+
+
+def can_return_float32(product: Node) -> bool:
+    """cuDNN has no half convolution with a float32 result: XLA would widen the operands."""
+    return product.name != "conv_general_dilated"

@@ -1,0 +1,75 @@
+"""Why a dtype was chosen. Code compares the members; the sentences are only for reports."""
+
+import enum
+from typing import NamedTuple
+
+
+class Reason(enum.Enum):
+    # An op's class.
+    PRODUCT = "a product"
+    EXACT = "exact in any dtype: follows its operands"
+    ARITHMETIC = "float32 arithmetic"
+    NEEDS_RANGE = "needs float32's range or precision"
+    KERNEL = "float32 arithmetic, in one kernel"
+    UNKNOWN_OP = "not in the op table: runs as traced"
+    OWN_CAST = "the function's own cast"
+    CALL = "a nested call"
+    BY_POLICY = "its class is set by Policy.ops"
+
+    # What the user keeps as written.
+    FULL_PRECISION = "inside full_precision()"
+    INNER_AUTOCAST = "decided by an inner autocast"
+    KEEP_FLOAT32 = "matches keep_float32"
+    DENIED_CALL = "its call is denied by Policy.ops"
+    NOT_ENTERED = "inside a call that runs as traced"
+    OUTSIDE = "outside autocast"
+    OFF = "autocast is off"
+
+    # Products with float32 operands.
+    NOT_FLOAT32 = "no float32 operand"
+    MIXED_TYPES = "it mixes float32 with a type that half cannot hold"
+    HIGHEST = "precision=HIGHEST was asked for"
+    ALGORITHM = "a dot algorithm was asked for as its precision"
+    OUTER_PRODUCT = "no contracting axes: nothing to gain"
+    GEOMETRY = "it contracts 4 elements or fewer: nothing to gain"
+    POSITIONS = "an operand is a table of positions"
+    ANGLE = "its result is the angle of a sine or cosine"
+    INDEX = "its result is converted to an integer"
+    DOMAIN = "its result is the argument of a root or a logarithm"
+    DIFFERENCE = "its result is in a difference of like terms, as in a distance or a variance"
+    RECURRENCE = "it is part of a linear recurrence"
+    ROUTER = "its result ranks a few choices, as a router's does"
+    FEEDS_EXACT = "its result feeds a product that needs float32 operands"
+
+    # Results that stay float32.
+    RETURNED = "returns float32: the result is returned"
+    CARRIED = "returns float32: the result reaches a loop's state"
+    JOINS_STREAM = "returns float32: it joins a float32 stream"
+    EXPONENT = "returns float32: the result is an exponent, as logits are"
+    COMPARED = "returns float32: the result is compared or ranked"
+    DIVISOR = "returns float32: the result is a divisor"
+    SCALED_DOWN = "returns float32: the result is scaled down later, and could overflow first"
+    READ_EXACTLY = "returns float32: a reader is not known to tolerate rounding"
+
+    # Values that are stored in half.
+    ONLY_PRODUCTS = "stored in half: only products read it"
+    ONLY_SUMMED = "stored in half: only products read it, directly or through sums"
+    INPUTS_WERE_HALF = "stored in half: its full-size inputs were"
+    SHARED_SUM = "a sum of two half values with several readers, stored in half"
+
+    # The backward pass.
+    RECOMPUTED = "recomputed for the backward pass"
+    COTANGENT = "a cotangent from half ones that would be written to memory: stored in half"
+
+
+class Note(NamedTuple):
+    """What the plan says about one op of the rewritten program."""
+
+    reason: Reason
+    detail: Reason | None = None
+    added: bool = False  # A cast or a barrier that the user did not write.
+    operand: int | None = None  # Which one such a cast makes. Otherwise it stores a result.
+    denied: bool = False  # The policy keeps the op's results and cotangents in float32.
+
+    def __str__(self) -> str:
+        return "; ".join(reason.value for reason in (self.reason, self.detail) if reason)

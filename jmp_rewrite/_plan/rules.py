@@ -1,0 +1,82 @@
+"""Formats, and the part of a policy that does not depend on where an op is."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jmp_rewrite._ir.graph import Node
+from jmp_rewrite._ir.ops import OpClass
+from jmp_rewrite._ir.reasons import Reason
+
+_CLASS_REASONS = {
+    OpClass.ALLOW: Reason.PRODUCT,
+    OpClass.CLEAR: Reason.EXACT,
+    OpClass.INFER: Reason.ARITHMETIC,
+    OpClass.DENY: Reason.NEEDS_RANGE,
+}
+_OWN_NAMES = {
+    "relu": "max",
+    "scale": "mul",
+}  # A policy knows the library's ops by the primitives they replace.
+
+
+class Format(NamedTuple):
+    """How a float32 value is held instead. Where a plan has `None`, it stays as traced."""
+
+    dtype: np.dtype
+    saturating: bool = False  # Finite values beyond the dtype's range become its largest.
+
+
+class Rules(NamedTuple):
+    half: Format
+    overrides: tuple[tuple[str, str], ...] = ()
+    guards: bool = True
+    fusing: Any = None  # How to fuse a custom rule, which is traced late.
+
+    @property
+    def has_narrow_range(self) -> bool:
+        return self.half.dtype == np.float16
+
+    def override(self, node: Node) -> OpClass | None:
+        name = _OWN_NAMES.get(node.name, node.name)
+        return next((OpClass(value) for key, value in self.overrides if key == name), None)
+
+    def classify(self, node: Node) -> tuple[OpClass | None, Reason]:
+        """An op's class, from the op alone. `None` means that it runs as traced."""
+        if node.kept:
+            return None, node.kept
+        override = self.override(node)
+        op_class = override or node.op.op_class
+        if op_class is None:
+            return None, Reason.UNKNOWN_OP
+        if node.is_cast and not node.outputs[0].is_float32:
+            return None, Reason.OWN_CAST
+        if op_class is OpClass.ALLOW and (reason := self._why_not_allowed(node)):
+            return None, reason
+        return op_class, Reason.BY_POLICY if override else _CLASS_REASONS[op_class]
+
+    def _why_not_allowed(self, node: Node) -> Reason | None:
+        if not any(v.is_float32 for v in node.inputs):
+            return Reason.NOT_FLOAT32
+        if not node.is_product:
+            return None
+        if not all(v.is_float32 or self._holds(v.dtype) for v in (*node.inputs[:2], *node.outputs)):
+            return Reason.MIXED_TYPES
+        return asked_precision(node)
+
+    def _holds(self, dtype: np.dtype) -> bool:
+        if dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.floating):
+            return float(jnp.finfo(dtype).max) <= float(jnp.finfo(self.half.dtype).max)
+        return dtype.itemsize == 1 or dtype == self.half.dtype
+
+
+def asked_precision(product: Node) -> Reason | None:
+    precision = product.params.get("precision")
+    if isinstance(precision, tuple) and lax.Precision.HIGHEST in precision:
+        return Reason.HIGHEST
+    is_algorithm = isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
+    return (
+        Reason.ALGORITHM if is_algorithm and precision != lax.DotAlgorithmPreset.DEFAULT else None
+    )

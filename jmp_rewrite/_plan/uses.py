@@ -1,0 +1,217 @@
+"""The backward analysis: who reads each value, through exact ops, into calls and around loops."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from jmp_rewrite._compat import Kind
+from jmp_rewrite._ir import memory
+from jmp_rewrite._ir.graph import Node, Value, memoized
+from jmp_rewrite._ir.ops import Family, OpClass
+from jmp_rewrite._ir.reasons import Reason
+from jmp_rewrite._plan import facts, needs, recurrences
+from jmp_rewrite._plan.facts import Analysis, Origin, Rounded
+from jmp_rewrite._plan.needs import Need
+
+
+class Readers(NamedTuple):
+    """The kinds of reader that a value has."""
+
+    product: bool = False  # One with half operands.
+    sum: bool = False  # One that only half products read.
+    arithmetic: bool = False
+    as_traced: bool = False  # The caller, or an op that is not rewritten. Rounding gains nothing.
+    stream: bool = False  # It is added to a float32 stream, perhaps after a bias or a scale.
+    off_stream: bool = False
+    from_memory: bool = False
+    later_stage: bool = False  # It is read at once, and again after a product.
+
+
+class Use(NamedTuple):
+    need: Need = Need()
+    readers: Readers = Readers()
+
+    @property
+    def only_products(self) -> bool:
+        return self.only_products_or_sums and not self.readers.sum
+
+    @property
+    def only_products_or_sums(self) -> bool:
+        readers = self.readers
+        return (readers.product or readers.sum) and not (readers.arithmetic or readers.as_traced)
+
+    @property
+    def only_joins_a_stream(self) -> bool:
+        return self.readers.stream and not self.readers.off_stream
+
+    @property
+    def is_stream(self) -> bool:
+        return self.readers.later_stage and (self.readers.sum or self.readers.arithmetic)
+
+    def read(self, **kinds: bool) -> "Use":
+        return Use(self.need, self.readers._replace(**kinds))
+
+
+UNUSED = Use()
+BY_PRODUCT = Use(needs.TOLERANT, Readers(product=True, off_stream=True))
+BY_ARITHMETIC = Use(needs.TOLERANT, Readers(arithmetic=True, off_stream=True))
+_AS_TRACED = Readers(as_traced=True, off_stream=True)
+RETURNED = Use(needs.float32(Reason.RETURNED), _AS_TRACED)
+PASSED_ON = Use(needs.TOLERANT, _AS_TRACED)  # To JAX, at the traced dtype, from any precision.
+
+
+@functools.lru_cache(maxsize=4096)
+def join(first: Use, second: Use) -> Use:
+    readers = Readers(*map(max, first.readers, second.readers))
+    return Use(first.need.join(second.need), readers)
+
+
+class Uses(NamedTuple):
+    values: Mapping[Value, Use]
+    body_outputs: Mapping[Node, Sequence[tuple[Use, ...]]]  # For each branch of each call.
+    kept: Mapping[Node, Reason]  # The products whose readers need float32 operands.
+
+    def of(self, value: Value) -> Use:
+        return self.values.get(value, UNUSED)
+
+
+@memoized
+def find_uses(analysis: Analysis, outputs: tuple[Use, ...]) -> Uses:
+    graph = analysis.graph
+    values: dict[Value, Use] = {}
+    body_outputs: dict[Node, Sequence[tuple[Use, ...]]] = {}
+    kept: dict[Node, Reason] = {}
+
+    def add(value: Value, use: Use) -> None:
+        values[value] = join(values[value], use) if value in values else use
+
+    for v, use in zip(graph.outputs, outputs, strict=True):
+        add(v, use)
+    for v in memory.waiting(graph.nodes):
+        add(v, UNUSED.read(later_stage=True))
+    for node in reversed(graph.nodes):
+        results = [values.get(v, UNUSED) for v in node.outputs]
+        if node.call:
+            body_outputs[node], operands = _through_call(analysis, node, results)
+        else:
+            result = functools.reduce(join, results) if results else UNUSED
+            if reason := _why_kept(analysis, node, result):
+                kept[node] = reason
+            operands = _through_op(analysis, node, result, node in kept)
+        for v, use in zip(node.inputs, operands, strict=True):
+            add(v, use)
+    return Uses(values, body_outputs, kept)
+
+
+def moves_exactly(analysis: Analysis, node: Node) -> bool:
+    """Whether a clear op gives the same result with its operands rounded as with its result."""
+    if not any(v.is_float32 for v in node.outputs):
+        return False
+    if analysis.fill_fact(node).origin is not Origin.EXACT:
+        return False
+    values = [v for v in node.inputs if v.is_float32]
+    data = [v for v in values if analysis.fact(v).origin is not Origin.EXACT]
+    if node.op.elementwise and any(v.shape != node.outputs[0].shape for v in data):
+        return False  # The gradient of what it broadcasts is a sum.
+    return all(analysis.fact(v).origin > Origin.CONSTANT for v in data)
+
+
+def may_repeat(node: Node) -> bool:
+    if node.name == "broadcast_in_dim":
+        return facts.expands(node)
+    return node.op.repeats_elements and not node.params.get("unique_indices", False)
+
+
+def _why_kept(analysis: Analysis, node: Node, result: Use) -> Reason | None:
+    if node.is_product and analysis.rules.guards and analysis.classes[node][0] is OpClass.ALLOW:
+        return needs.why_float32_operands(node, result.need)
+    return None
+
+
+def _through_op(analysis: Analysis, node: Node, result: Use, kept: bool) -> list[Use]:
+    op_class, count = analysis.classes[node][0], len(node.inputs)
+    if op_class is OpClass.ALLOW and not kept:
+        return [BY_PRODUCT] * count
+    if node.is_product:
+        return [Use(needs.of_float32_product_operands(result.need), _AS_TRACED)] * count
+    if node.kept:
+        need = needs.float32(Reason.READ_EXACTLY)
+        operands = needs.of_operands(analysis, node, result.need, False)
+        return [Use(need.join(operand), _AS_TRACED) for operand in operands]
+    operands = needs.of_operands(analysis, node, result.need, result.only_products)
+    readers = _readers(analysis, node, op_class, result)
+    return list(map(Use, operands, readers))
+
+
+def _readers(analysis: Analysis, node: Node, op_class: OpClass | None, use: Use) -> list[Readers]:
+    count, result = len(node.inputs), use.readers
+    if op_class is None:
+        return [_AS_TRACED] * count
+    if op_class is OpClass.CLEAR and moves_exactly(analysis, node):
+        if node.op.family is Family.CLIP or node.name == "select_n" or may_repeat(node):
+            # Its result is what reaches memory, so any rounding goes there.
+            result = result._replace(from_memory=False, later_stage=False)
+        if node.op.family is Family.CLIP or may_repeat(node):
+            result = result._replace(off_stream=True)
+        return [result._replace(from_memory=result.from_memory or node.op.stores_operands)] * count
+    summed = use.only_products_or_sums and _is_sum(analysis, node)
+    reader = Readers(sum=summed, arithmetic=not summed, from_memory=node.op.takes_half)
+    return [_with_stream(analysis, node, i, reader, result) for i in range(count)]
+
+
+def _is_sum(analysis: Analysis, node: Node) -> bool:
+    if node.name == "div":  # The second half of a mean.
+        return analysis.fact(node.inputs[1]).origin <= Origin.IN_RANGE
+    return node.op.family is Family.ADD or node.name == "reduce_sum"
+
+
+def _with_stream(
+    analysis: Analysis, node: Node, position: int, reader: Readers, result: Readers
+) -> Readers:
+    """Notes whether an operand joins a float32 stream here, or after a bias, scale or dropout."""
+    family = node.op.family
+    linear = family in (Family.ADD, Family.SCALE) or node.name == "select_n"
+    full_size = analysis.full_size_operands(node) if linear else []
+    if node.inputs[position] not in full_size or (node.name, position) == ("div", 1):
+        return reader._replace(off_stream=True)
+    full_size.remove(node.inputs[position])
+    if family is not Family.ADD and full_size:
+        return reader._replace(off_stream=True)
+    if any(analysis.fact(v).rounded is Rounded.NO for v in full_size):
+        return reader._replace(stream=True)
+    return reader._replace(stream=result.stream, off_stream=result.off_stream)
+
+
+def _through_call(
+    analysis: Analysis, node: Node, results: Sequence[Use]
+) -> tuple[Sequence[tuple[Use, ...]], list[Use]]:
+    """The uses of each body's outputs, and those of the call's operands."""
+    call = node.call
+    assert call is not None
+    stored = UNUSED.read(from_memory=memory.reads_from_memory(node))
+    outputs = [join(use, stored) for use in results]
+    linear = recurrences.linear_state(node) if call.kind is Kind.LOOP else set()
+    for n in range(len(call.carried)):
+        need = needs.exact(Reason.RECURRENCE) if n in linear else needs.float32(Reason.CARRIED)
+        outputs[n] = join(outputs[n], Use(need, _AS_TRACED))
+    while True:
+        branch_outputs = [
+            tuple(outputs) if branch.returns else (RETURNED,) for branch in call.branches
+        ]
+        operands = [UNUSED] * len(node.inputs)
+        for branch, body, uses in zip(
+            call.branches, analysis.bodies[node], branch_outputs, strict=True
+        ):
+            inner = find_uses(body, uses)
+            for i, v in zip(branch.operands, body.graph.inputs, strict=True):
+                if inner.of(v) != UNUSED:
+                    operands[i] = join(operands[i], join(inner.of(v), stored))
+        carried = [join(use, operands[i]) for use, i in zip(outputs, call.carried, strict=False)]
+        if carried == outputs[: len(carried)]:
+            break
+        outputs[: len(carried)] = carried
+    for i, use in zip(call.carried, outputs, strict=False):
+        operands[i] = use  # The loop may not run at all.
+    for i in (*call.carried, *call.summed):
+        operands[i] = Use(operands[i].need, BY_ARITHMETIC.readers)
+    return branch_outputs, operands

@@ -1,1 +1,0 @@
-"""The rewriter: trace, plan, emit. docs/architecture.md is the map."""

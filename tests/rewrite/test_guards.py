@@ -1,0 +1,187 @@
+"""Code that is not a plain layer stays near float32, however it is spelled or wrapped."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import HALVES, as_planned, error, normal, products
+from jax import lax
+
+import jmp_rewrite as amp
+
+pytestmark = pytest.mark.filterwarnings("ignore:autocast rewrote none")
+CASES = {}
+
+
+def case(bound, measure=error):
+    """Registers a builder. It takes `via`, which each sensitive value passes through."""
+    return lambda build: CASES.setdefault(build.__name__, (build, measure, bound))
+
+
+def largest_error(actual, expected):
+    return np.max(np.abs(np.asarray(actual) - np.asarray(expected)))
+
+
+def differing(actual, expected):
+    return np.mean(np.asarray(actual) != np.asarray(expected))
+
+
+def uniform(seed, *shape):
+    return jnp.asarray(np.random.default_rng(seed).random(shape), jnp.float32)
+
+
+def slow_gates(via, x, w):
+    return via(jax.nn.sigmoid(x @ w / 25 + 7)), x @ w / 5
+
+
+@case(0.01)
+def gate_in_a_scan(via):
+    def f(x, w):
+        step = lambda h, g: (g[0] * h + (1 - g[0]) * g[1],) * 2
+        return lax.scan(step, jnp.zeros(16), slow_gates(via, x, w))[1] @ w
+
+    return f, normal(0, 512, 16), normal(1, 16, 16)
+
+
+@case(0.01)
+def gate_in_an_associative_scan(via):
+    def f(x, w):
+        a, b = slow_gates(via, x, w)
+        combine = lambda p, q: (p[0] * q[0], q[0] * p[1] + q[1])
+        return lax.associative_scan(combine, (a, (1 - a) * b))[1] @ w
+
+    return f, normal(0, 16, 16), normal(1, 16, 16)
+
+
+@case(0.01)
+def clipped_probability(via):
+    probability = lambda z: via(jnp.clip(jax.nn.sigmoid(z), 1e-4, 1 - 1e-4))
+    return lambda x, w: jnp.log1p(-probability(x @ w)), normal(0, 64, 16), 2 * normal(1, 16, 8)
+
+
+@case(0, largest_error)
+def returned_logits(via):
+    w = jnp.zeros((8, 2)).at[0].set(-100).at[1, 1].set(2.0**-6)
+    return lambda h, w: via(h @ w), jnp.ones((1, 8)), w
+
+
+@case(0.002, differing)
+def router(via):
+    f = lambda x, w: jnp.argsort(via(jax.nn.sigmoid(x @ w)))[:, -2:]
+    return f, normal(0, 512, 64), normal(1, 64, 16) / 8
+
+
+@case(0.02)
+def cholesky_of_a_gram_matrix(via):
+    f = lambda a: jnp.linalg.cholesky(via(a @ a.T) / 16 + 1e-2 * jnp.eye(32))
+    return f, normal(0, 32, 16)
+
+
+@case(1e-3)
+def distances_with_norms_last(via):
+    def f(a, b):
+        cross = via(jnp.einsum("id,jd->ij", a, b))
+        return -2 * cross + jnp.linalg.norm(a, axis=1)[:, None] ** 2 + jnp.square(b).sum(1)
+
+    return f, 30 + normal(0, 32, 16), 30 + normal(1, 24, 16)
+
+
+@case(1e-2)
+def covariance(via):
+    f = lambda a: via(a.T @ a / len(a)) - jnp.outer(a.mean(0), a.mean(0))
+    return f, 30 + normal(0, 256, 8)
+
+
+@case(1e-2)
+def local_variance(via):
+    blur = lambda x: via(lax.conv(x, jnp.full((1, 1, 9), 1 / 9), (1,), "VALID"))
+    return lambda a: blur(a**2) - jnp.square(blur(a)), 10 + normal(0, 1, 1, 64)
+
+
+@case(0, differing)
+def index(via):
+    f = lambda digits: jnp.round(via(digits @ 8.0 ** np.arange(6))).astype(int)
+    return f, jnp.floor(8 * uniform(0, 64, 6))
+
+
+@case(0.01, largest_error)
+def camera(via):
+    def f(points, matrix):
+        p = via((points + jnp.array([0, 0, 45.0])) @ matrix.T)
+        return p[:, :2] / p[:, 2:]
+
+    matrix = jnp.array([[1201.0, 0, 960], [0, 1201, 540], [0, 0, 1]])
+    return f, 24 * (uniform(0, 64, 3) - 0.5), matrix
+
+
+@case(0.01, largest_error)
+def filter_bank(via):
+    f = lambda power, bank: jnp.log(jnp.maximum(via(power @ bank), 1e-20))
+    return f, 1e-12 * uniform(0, 8, 64), uniform(1, 64, 8)
+
+
+@case(1e-3)
+def linear_recurrence(via):
+    f = lambda a, s: lax.fori_loop(0, 500, lambda _, s: via(a @ s) + 0.01, s)
+    turn = normal(0, 8, 8)
+    return f, jax.scipy.linalg.expm(1e-3 * (turn - turn.T)), normal(1, 8)
+
+
+@case(1e-3, largest_error)
+def angle(via):
+    return lambda x, w: jnp.cos(via(x @ w).mean(0)), 100 * normal(0, 4, 16), normal(1, 16, 8)
+
+
+@case(0.01)
+def scores_that_overflow_before_their_scale(via):
+    f = lambda q, v: jax.nn.softmax(via(q @ q.T) / 8) @ v
+    return f, jnp.full((8, 64), 40.0), normal(0, 8, 64)
+
+
+def all_at_once(x):
+    carried = lax.fori_loop(0, 1, lambda _, c: c, jax.checkpoint(jnp.negative)(x))
+    return jax.jit(lambda x: jnp.stack([x, x])[1])(-carried)
+
+
+@pytest.mark.parametrize("via", [lambda x: x, all_at_once], ids=["direct", "through_calls"])
+@pytest.mark.parametrize("name", CASES)
+def test_close_to_float32(name, via):
+    build, measure, bound = CASES[name]
+    f, *args = build(via)
+    expected = jax.jit(f)(*args)
+    for dtype in HALVES:
+        assert measure(as_planned(amp.autocast(f, dtype=dtype))(*args), expected) <= bound
+
+
+def test_geometry_is_kept_without_a_warning(recwarn):
+    assert products(amp.autocast(jnp.matmul, dtype="bf16"), normal(0, 9, 4), normal(1, 4, 4)) == [
+        "float32"
+    ]
+    assert not recwarn
+
+
+def test_an_rgb_stem_is_a_layer():
+    stem = amp.autocast(lambda x, k: lax.conv(x, k, (1, 1), "SAME"), dtype="bf16")
+    assert products(stem, normal(0, 1, 3, 8, 8), normal(1, 8, 3, 1, 1)) == ["bfloat16"]
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_ordinary_layers_are_all_half(dtype):
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            x = nn.RNN(nn.GRUCell(32))(nn.RNN(nn.LSTMCell(32))(nn.Conv(32, 3)(x)))
+            x = x + nn.MultiHeadDotProductAttention(4)(nn.LayerNorm()(x))
+            x = x + nn.Dense(32)(nn.gelu(nn.Dense(64)(nn.RMSNorm()(nn.GroupNorm(4)(x)))))
+            return lax.top_k(nn.Dense(1024)(nn.leaky_relu(x)), 40)
+
+    x = normal(0, 2, 16, 8)
+    params = jax.eval_shape(Model().init, jax.random.key(0), x)
+    assert amp.explain(Model().apply, dtype=dtype)(params, x).half_flop_fraction == 1
+
+
+def test_a_layers_own_dtype_does_not_opt_out():
+    layer, x = nn.Dense(8, dtype=jnp.float32), normal(0, 2, 8)
+    params = layer.init(jax.random.key(0), x)
+    assert products(amp.autocast(layer.apply, dtype="bf16"), params, x) == ["bfloat16"]
