@@ -22,9 +22,12 @@ TITLES = {
 COLORS = {
     "float32": "#c4c4c4",
     "by-hand": "#555555",
+    "by-hand-kernel": "#000000",
     "jmp": "#e69f00",
     "autocast-bf16": "#0072b2",
     "autocast-f16": "#56b4e9",
+    "autocast-unfused": "#8fa9bd",
+    "autocast-tiled": "#009e73",
     "torch-bf16": "#cc79a7",
 }
 

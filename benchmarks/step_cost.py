@@ -29,9 +29,14 @@ Results = Iterator[tuple[Case, Figures]]
 
 
 def compiled_costs(models: dict[str, Model], cases: list[Case]) -> Results:
+    # cuDNN cannot be compiled without a GPU, so Tokamax stands in for it.
+    kernel = "tokamax" if _installed("tokamax", "attention kernels") else "off"
     for name, mode, variant in cases:
-        step = steps.build(models[name], mode, variant)
-        cost = h100.cost_of(step.run, *step.shapes(models[name]), donate=step.donate)
+        if kernel == "off" and variant == "by-hand-kernel":
+            continue
+        step = steps.build(models[name], mode, variant, kernel)
+        with h100.as_default_device():
+            cost = h100.cost_of(step.run, *step.shapes(models[name]), donate=step.donate)
         yield (name, mode, variant), dict(temp_bytes=cost.temp_bytes, moved_bytes=cost.moved_bytes)
 
 
@@ -111,7 +116,8 @@ def _installed(package: str, purpose: str) -> bool:
 def start(args: argparse.Namespace) -> tuple[Report, Results]:
     models = {name: (TINY if args.tiny else MODELS)[name] for name in args.models}
     variants = [v for v in args.variants if v not in PACKAGES or _installed(PACKAGES[v], v)]
-    cases = list(itertools.product(models, args.modes, [v for v in variants if v != TORCH]))
+    every = itertools.product(models, args.modes, [v for v in variants if v != TORCH])
+    cases = [case for case in every if steps.applies(models[case[0]], *case[1:])]
     suffix = f"JAX {jax.__version__}" + (", tiny models" if args.tiny else "")
     if (args.method or ("compile" if jax.default_backend() == "cpu" else "run")) == "compile":
         if not h100.available():

@@ -10,11 +10,18 @@ import jax.numpy as jnp
 import optax
 
 import jmp_rewrite as amp
-from benchmarks.models.base import Batch, ImageModel, Model, cross_entropy
+from benchmarks.models.base import Batch, ImageModel, Model, TextModel, cross_entropy
 from benchmarks.models.layers import Tree
 
 MODES = ("apply", "grad", "train")
-VARIANTS = ("float32", "by-hand", "jmp", "autocast-bf16", "autocast-f16")
+POLICIES: dict[str, dict[str, Any]] = {
+    "autocast-bf16": dict(dtype="bfloat16"),
+    "autocast-f16": dict(dtype="float16"),
+    "autocast-unfused": dict(dtype="bfloat16", attention="off"),
+    "autocast-tiled": dict(dtype="bfloat16", tile_bytes=2**27),
+}
+VARIANTS = ("float32", "by-hand", "by-hand-kernel", "jmp", *POLICIES)
+_NEED_ATTENTION = ("by-hand-kernel", "autocast-unfused", "autocast-tiled")
 MOMENTUM = 0.9
 
 
@@ -29,14 +36,25 @@ class Step:
         return jax.eval_shape(self.init, params), batch
 
 
-def build(model: Model, mode: str, variant: str) -> Step:
+def applies(model: Model, mode: str, variant: str) -> bool:
+    if variant == "autocast-tiled" and mode == "apply":
+        return False
+    return isinstance(model, TextModel) or variant not in _NEED_ATTENTION
+
+
+def build(model: Model, mode: str, variant: str, kernel: str = "auto") -> Step:
+    """`kernel` is the attention kernel, both for `autocast` and for calling by hand."""
+    if variant == "by-hand-kernel":
+        usual = "cudnn" if jax.default_backend() == "gpu" else "xla"
+        model = dataclasses.replace(model, kernel=usual if kernel == "auto" else kernel)
+
     def logits(params: Tree, inputs: jax.Array, running: Tree = None) -> tuple[jax.Array, Tree]:
         if variant == "jmp":
             import jmp
 
             policy = jmp.get_policy("params=float32,compute=bfloat16,output=float32")
             params, inputs = policy.cast_to_compute((params, inputs))
-        dtype = jnp.bfloat16 if variant == "by-hand" else None
+        dtype = jnp.bfloat16 if variant.startswith("by-hand") else None
         result, moments = model.apply(params, inputs, running, dtype)
         return result.astype(jnp.float32), moments
 
@@ -47,9 +65,9 @@ def build(model: Model, mode: str, variant: str) -> Step:
         result, moments = logits(params, batch[0])
         return cross_entropy(result, batch[1]), moments
 
-    if variant.startswith("autocast-"):
-        dtype = variant.removeprefix("autocast-")
-        predict, loss = amp.autocast(predict, dtype=dtype), amp.autocast(loss, dtype=dtype)
+    if variant in POLICIES:
+        half = amp.autocast(policy=amp.Policy(**dict(attention=kernel) | POLICIES[variant]))
+        predict, loss = half(predict), half(loss)
     if mode == "apply":
         return Step(lambda params: (params, _running(model)), predict)
     if mode == "grad":

@@ -1,7 +1,5 @@
 """ResNet-50 and the GPT in eager PyTorch, with the JAX models' layers, under `torch.autocast`."""
 
-import math
-
 import torch
 from torch import nn
 from torch.nn import functional
@@ -55,12 +53,10 @@ class Block(nn.Module):
             nn.Linear(4 * width, width),
         )
 
-    def forward(self, x: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
         y, projections = self.norm(x), (self.q, self.k, self.v)
         q, k, v = (f(y).unflatten(-1, (self.heads, -1)).transpose(1, 2) for f in projections)
-        # Written out as in the JAX model: a fused attention kernel would hide autocast's share.
-        scores = (q / math.sqrt(q.shape[-1])) @ k.mT
-        y = scores.masked_fill_(hidden, -math.inf).softmax(-1) @ v
+        y = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.out(y.transpose(1, 2).flatten(2))
         return x + self.mlp(x)
 
@@ -73,12 +69,11 @@ class Decoder(nn.Module):
         self.blocks = nn.ModuleList(Block(sizes.width, sizes.heads) for _ in range(sizes.layers))
         self.norm = nn.LayerNorm(sizes.width)
         self.head = nn.Linear(sizes.width, sizes.vocabulary, bias=False)
-        self.register_buffer("hidden", torch.ones(sizes.length, sizes.length).triu(1).bool())
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         x = self.tokens(tokens) + self.positions
         for block in self.blocks:
-            x = block(x, self.hidden)
+            x = block(x)
         return self.head(self.norm(x))
 
 

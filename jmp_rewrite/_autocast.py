@@ -99,7 +99,7 @@ class Autocast:
                 return fun(*args, **kwargs)
         with marks.tracing(requested if bare else True):
             traced = _boundary.trace(fun, args, kwargs)
-        rewritten = rewrite(build.build(traced.jaxpr), policy)
+        rewritten = rewrite(build.build(traced.jaxpr), policy, traced.inputs[: traced.closed_over])
         for message in rewritten.warnings:
             self._warn(message)
         with marks.marking(Reason.INNER_AUTOCAST):

@@ -35,14 +35,17 @@ def preferred_dtype(device: Any = None) -> np.dtype | None:
     Args:
         device: A `jax.Device`. Defaults to the one that JAX would compute on.
     """
-    if device is None:
-        device = jax.config.jax_default_device  # type: ignore[attr-defined]
-        if device is None or isinstance(device, str):
-            device = jax.local_devices(backend=device)[0]
+    device = default_device() if device is None else device
     if not hasattr(device, "platform"):
         raise TypeError(f"Expected a device such as jax.devices()[0], got {device!r}.")
     name = "bfloat16" if device.platform == "tpu" else _gpu_dtype(device)
     return None if name is None else jnp.dtype(name)
+
+
+def default_device() -> Any:
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    is_named = device is None or isinstance(device, str)
+    return jax.local_devices(backend=device)[0] if is_named else device
 
 
 def _gpu_dtype(device: Any) -> str | None:

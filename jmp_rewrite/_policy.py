@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import functools
 import json
+import numbers
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
@@ -22,6 +23,7 @@ _DTYPE_NAMES = {
     **dict.fromkeys(["float16", "fp16", "f16", "half", "mixed_float16"], "float16"),
     **{name: name for name in (*FULL_DTYPES, "auto")},
 }
+_ATTENTIONS = ("auto", "cudnn", "tokamax", "xla", "off")
 _JSON_VERSION = 2
 _VERSION_1_FIELDS = ("dtype", "ops", "keep_float32")
 # What other libraries call the products.
@@ -60,12 +62,18 @@ class Policy:
         keep_float32: Globs over op paths, such as `"*/lm_head*"`. `explain` shows the paths.
         guards: Whether to round only where that is known to be harmless. With `False`, every
             product takes and returns half, as in TensorFlow and PyTorch.
+        attention: `"auto"` for the device's best kernel that takes each attention, `"cudnn"` or
+            `"tokamax"` for that one, `"xla"` to check the extraction on any device, or `"off"`.
+        tile_bytes: With a size, scores that no kernel takes, and logits that only feed a loss, are
+            computed in blocks of rows no larger than it. That trades traffic for memory.
     """
 
     dtype: str
     ops: Mapping[str, str]
     keep_float32: tuple[str, ...]
     guards: bool
+    attention: str
+    tile_bytes: int | None
 
     def __init__(
         self,
@@ -74,6 +82,8 @@ class Policy:
         ops: Mapping[str, str] = MappingProxyType({}),
         keep_float32: str | Iterable[str] = (),
         guards: bool = True,
+        attention: str = "auto",
+        tile_bytes: int | None = None,
     ) -> None:
         object.__setattr__(self, "dtype", dtype_name(dtype))
         object.__setattr__(self, "ops", MappingProxyType(_checked_ops(ops)))
@@ -81,6 +91,10 @@ class Policy:
         if not isinstance(guards, bool):
             raise TypeError(f"guards must be True or False, got {guards!r}.")
         object.__setattr__(self, "guards", guards)
+        if attention not in _ATTENTIONS:
+            raise ValueError(f"Unknown attention {attention!r}. Use one of {_ATTENTIONS}.")
+        object.__setattr__(self, "attention", attention)
+        object.__setattr__(self, "tile_bytes", _checked_size(tile_bytes))
 
     def __hash__(self) -> int:
         return self._hash
@@ -164,6 +178,13 @@ def _checked_ops(ops: Mapping[str, str]) -> dict[str, str]:
                 f"{op_class!r}. Name the ops inside it, or use 'deny' to keep all of it in float32."
             )
     return {name: str(op_class) for name, op_class in sorted(ops.items())}
+
+
+def _checked_size(size: Any) -> int | None:
+    is_number = isinstance(size, numbers.Real) and not isinstance(size, bool)
+    if size is not None and not (is_number and size >= 1 and size % 1 == 0):
+        raise ValueError(f"tile_bytes must be a whole number such as 2**27, or None. Got {size!r}.")
+    return size and int(size)
 
 
 def _checked_globs(globs: str | Iterable[str]) -> tuple[str, ...]:

@@ -7,13 +7,15 @@ import jax
 import jax.numpy as jnp
 
 from jmp_rewrite import _fuse
+from jmp_rewrite._devices import default_device
 from jmp_rewrite._emit.program import emit
 from jmp_rewrite._ir import interpreter, marks, paths
 from jmp_rewrite._ir.graph import Graph
+from jmp_rewrite._ir.products import asked_precision
 from jmp_rewrite._ir.reasons import Reason
 from jmp_rewrite._kernels.casts import cast
 from jmp_rewrite._plan.plan import Context, Plan, plan
-from jmp_rewrite._plan.rules import Format, Rules, asked_precision
+from jmp_rewrite._plan.rules import Format, Rules
 from jmp_rewrite._policy import Policy
 
 
@@ -28,10 +30,11 @@ class Rewrite(NamedTuple):
         return [_with_type(x, v.aval) for x, v in zip(outputs, traced, strict=True)]
 
 
-def rewrite(graph: Graph, policy: Policy) -> Rewrite:
+def rewrite(graph: Graph, policy: Policy, closed_over: Sequence[Any] = ()) -> Rewrite:
+    """`closed_over` holds the values of the leading inputs, in which masks are looked for."""
     rules = rules_of(policy)
     graph, unmatched = paths.keep(graph, policy.keep_float32, policy.ops)
-    graph = _fuse.fuse(graph, rules.fusing)
+    graph = _fuse.fuse(graph, rules.fusing, dict(enumerate(closed_over)))
     if marks.labelling.value:
         graph = paths.unshared(graph)
     planned = plan(graph, Context.of_function(graph, rules))
@@ -40,12 +43,19 @@ def rewrite(graph: Graph, policy: Policy) -> Rewrite:
         "'/encoder/Dense_0/dot_general:3'; explain(fun)(*args).ops lists them."
         for glob in unmatched
     ]
-    return Rewrite(planned, warnings + _about_products(planned))
+    return Rewrite(planned, warnings + _about_products(planned) + _about_attention(graph, policy))
 
 
 def rules_of(policy: Policy) -> Rules:
     rules = Rules(Format(jnp.dtype(policy.dtype)), tuple(policy.ops.items()), policy.guards)
-    options = _fuse.Options(frozenset(policy.ops), rules.guards and rules.has_narrow_range)
+    options = _fuse.Options(
+        half=rules.half.dtype,
+        overridden=frozenset(policy.ops),
+        moves_scales=rules.guards and rules.has_narrow_range,
+        attention=policy.attention,
+        tile_bytes=policy.tile_bytes,
+        device=default_device(),
+    )
     return rules._replace(fusing=options)
 
 
@@ -62,13 +72,27 @@ def _about_products(planned: Plan) -> list[str]:
     products = [step for step in steps if step.node.is_product]
     reasons = dict.fromkeys(step.note.reason for step in products)
     expected = Reason.INNER_AUTOCAST in reasons or reasons.keys() <= {Reason.GEOMETRY}
-    if not expected and not any(step.is_half_product for step in products):
+    if not expected and not any(
+        step.node.holds_products and any(step.operands) and not step.bodies for step in steps
+    ):
         warnings.append(
             f"autocast rewrote none of this function's products: "
             f"{'; '.join(reason.value for reason in reasons)}. "
             "explain(fun)(*args) gives each one's source line."
         )
     return warnings
+
+
+def _about_attention(graph: Graph, policy: Policy) -> list[str]:
+    if policy.attention in ("auto", "off"):
+        return []
+    fusions = (node.site.fusion for node in graph.walk() if node.site and node.site.fusion)
+    return [
+        f"attention={policy.attention!r} leaves an attention as written: {fusion.reason}. "
+        "explain(fun)(*args).fusions gives its source line."
+        for fusion in fusions
+        if fusion.kind == "attention" and not fusion.kernel
+    ]
 
 
 def _has_float32_product(graph: Graph) -> bool:

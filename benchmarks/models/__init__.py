@@ -17,6 +17,7 @@ MODELS: dict[str, Model] = {
     "densenet121": DenseNet(),
     "revnet56": RevNet(),
     "gpt": GPT(),
+    "gpt-4k": GPT(batch_size=2, length=4096),
     "llama": Llama(),
 }
 
@@ -27,5 +28,6 @@ TINY: dict[str, Model] = {
     "densenet121": DenseNet(**_IMAGES, depths=(2, 1), growth=4),
     "revnet56": RevNet(**_IMAGES, depths=(3,), widths=(8,)),
     "gpt": GPT(**_TEXT),
+    "gpt-4k": GPT(**_TEXT | dict(length=64, layers=1)),
     "llama": Llama(**_TEXT, kv_heads=2, hidden=88),
 }

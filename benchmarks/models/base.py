@@ -67,6 +67,7 @@ class TextModel(Model):
     batch_size: int = 8
     length: int = 1024
     vocabulary: int = 32_000
+    kernel: str | None = None  # The attention kernel to call by hand.
 
     def batch(self, seed: int = 0) -> Batch:
         shape = (self.batch_size, self.length + 1)

@@ -1,7 +1,6 @@
 """A GPT of GPT-2 small's size, with its layers unrolled and an output layer of its own."""
 
 import dataclasses
-import math
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from benchmarks.models.layers import (
     DType,
     Initializer,
     Tree,
-    causal_softmax,
+    causal_attention,
     dense,
     embed,
     layer_norm,
@@ -19,11 +18,10 @@ from benchmarks.models.layers import (
 )
 
 
-def block(params: Tree, x: jax.Array, dtype: DType, heads: int) -> jax.Array:
+def block(params: Tree, x: jax.Array, dtype: DType, heads: int, kernel: str | None) -> jax.Array:
     y = layer_norm(params["attention_norm"], x, dtype)
     q, k, v = (dense(params[name], y, dtype).reshape(*x.shape[:2], heads, -1) for name in "qkv")
-    weights = causal_softmax(jnp.einsum("bqhd,bkhd->bhqk", q / math.sqrt(q.shape[-1]), k))
-    y = jnp.einsum("bhqk,bkhd->bqhd", weights, v).reshape(x.shape)
+    y = causal_attention(q, k, v, kernel).reshape(x.shape)
     x = x + dense(params["out"], y, dtype)
     y = jax.nn.gelu(dense(params["up"], layer_norm(params["mlp_norm"], x, dtype), dtype))
     return x + dense(params["down"], y, dtype)
@@ -58,10 +56,10 @@ class GPT(TextModel):
     def apply(
         self, params: Tree, inputs: jax.Array, running: Tree = None, dtype: DType = None
     ) -> tuple[jax.Array, Tree]:
-        call = jax.jit(block, static_argnums=(2, 3)) if self.jit_blocks else block
-        call = jax.checkpoint(call, static_argnums=(2, 3)) if self.checkpoint else call
+        call = jax.jit(block, static_argnums=(2, 3, 4)) if self.jit_blocks else block
+        call = jax.checkpoint(call, static_argnums=(2, 3, 4)) if self.checkpoint else call
         x = embed(params["tokens"], inputs, dtype)
         x = x + embed(params["positions"], jnp.arange(self.length), dtype)
         for layer in params["layers"]:
-            x = call(layer, x, dtype, self.heads)
+            x = call(layer, x, dtype, self.heads, self.kernel)
         return linear(params["head"], layer_norm(params["norm"], x, dtype), dtype), []

@@ -78,10 +78,23 @@ def average_pool(x: jax.Array) -> jax.Array:
     return lax.reduce_window(x, 0.0, lax.add, (1, 2, 2, 1), (1, 2, 2, 1), "VALID") / 4
 
 
-def causal_softmax(scores: jax.Array) -> jax.Array:
-    """In the scores' dtype, as in Flax's attention."""
-    visible = jnp.tri(scores.shape[-1], dtype=bool)
-    return jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(scores.dtype).min))
+def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array, kernel: str | None) -> jax.Array:
+    """Of `[batch, length, heads, size]`. Without a kernel, in the operands' dtype, as in Flax."""
+    if kernel == "tokamax":
+        import tokamax
+
+        return tokamax.dot_product_attention(q, k, v, is_causal=True, implementation="mosaic")
+    if kernel:
+        return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=kernel)
+    return masked_attention(q, k, v, jnp.tri(q.shape[1], dtype=bool))
+
+
+def masked_attention(q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> jax.Array:
+    shape, groups = q.shape, "g" * (q.shape != (*q.shape[:2], *k.shape[2:]))
+    q = q.reshape(*shape[:2], k.shape[2], -1, shape[3]) if groups else q
+    scores = jnp.einsum(f"bqh{groups}d,bkhd->bh{groups}qk", q / math.sqrt(shape[3]), k)
+    weights = jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(scores.dtype).min))
+    return jnp.einsum(f"bh{groups}qk,bkhd->bqh{groups}d", weights, v).reshape(shape)
 
 
 def _moments(x: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:

@@ -1,7 +1,6 @@
 """A Llama-style decoder under `scan`: RMSNorm, rotary positions, SwiGLU, grouped queries."""
 
 import dataclasses
-import math
 from functools import partial
 
 import jax
@@ -13,7 +12,7 @@ from benchmarks.models.layers import (
     DType,
     Initializer,
     Tree,
-    causal_softmax,
+    causal_attention,
     embed,
     linear,
     rms_norm,
@@ -30,13 +29,11 @@ def rotate(x: jax.Array) -> jax.Array:
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
 
 
-@partial(jax.jit, static_argnums=(2, 3))
-def attention(params: Tree, x: jax.Array, dtype: DType, size: int) -> jax.Array:
+@partial(jax.jit, static_argnums=(2, 3, 4))
+def attention(params: Tree, x: jax.Array, dtype: DType, size: int, kernel: str | None) -> jax.Array:
     y = rms_norm(params["norm"], x, dtype)
     q, k, v = (linear(params[name], y, dtype).reshape(*x.shape[:2], -1, size) for name in "qkv")
-    q = (rotate(q) / math.sqrt(size)).reshape(*k.shape[:3], -1, size)
-    weights = causal_softmax(jnp.einsum("bqhgd,bkhd->bhgqk", q, rotate(k)))
-    y = jnp.einsum("bhgqk,bkhd->bqhgd", weights, v).reshape(x.shape)
+    y = causal_attention(rotate(q), rotate(k), v, kernel).reshape(x.shape)
     return x + linear(params["out"], y, dtype)
 
 
@@ -80,7 +77,7 @@ class Llama(TextModel):
         self, params: Tree, inputs: jax.Array, running: Tree = None, dtype: DType = None
     ) -> tuple[jax.Array, Tree]:
         def layer(x: jax.Array, params: Tree) -> tuple[jax.Array, None]:
-            x = attention(params[0], x, dtype, self.width // self.heads)
+            x = attention(params[0], x, dtype, self.width // self.heads, self.kernel)
             return swiglu(params[1], x, dtype), None
 
         x = embed(params["tokens"], inputs, dtype)

@@ -51,6 +51,14 @@ class Call(NamedTuple):
     rule_sees_zeros: bool = False  # A custom rule that is told which operands are perturbed.
     closed_over: int = 0  # How many leading operands a custom rule is not given.
 
+    @property
+    def jax_function(self) -> str | None:
+        """The name of the function, if it is one of JAX's own with a custom derivative."""
+        body = self.branches[0].body
+        return (
+            jaxprs.open_body(body)[0].debug_info.func_name.lstrip("_") if self.rule_by_jax else None
+        )
+
 
 _OLD_NAMES = {
     "CustomJVPTraced": "custom_jvp_call",

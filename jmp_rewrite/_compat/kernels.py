@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 from jax._src import config, core, dispatch, sharding_impls
 from jax._src.interpreters import batching, mlir
+from jax._src.interpreters import partial_eval as pe
 from jax._src.lib import _jax
 from jax.extend.backend import get_default_device
 from jax.extend.core import Primitive
@@ -64,13 +65,25 @@ def without_mesh_axes(mesh: AbstractMesh) -> Iterator[None]:
         yield
 
 
-def lower_unsharded(fun: Callable[..., Any], ctx: Any, args: Sequence[Any]) -> Any:
+def lower_unsharded(fun: Callable[..., Any], ctx: Any, args: Sequence[Any], many: bool) -> Any:
     """Lowers `fun` on types that say nothing of meshes, as a kernel's must."""
     with without_mesh_axes(jax.sharding.get_abstract_mesh()), warnings.catch_warnings():
         # Users cannot act on it: when Triton goes, `triton_can_lower` notices.
         warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
         avals = [core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
-        return mlir.lower_fun(fun, multiple_results=False)(ctx.replace(avals_in=avals), *args)
+        return mlir.lower_fun(fun, multiple_results=many)(ctx.replace(avals_in=avals), *args)
+
+
+def without_dead_code(fun: Callable[..., Sequence[Any]]) -> Callable[..., list[Any]]:
+    """Spares XLA the kernels whose results `fun` does not use."""
+
+    def run(*operands: Any) -> list[Any]:
+        traced = jax.make_jaxpr(fun)(*operands)
+        jaxpr = pe.convert_constvars_jaxpr(traced.jaxpr)
+        jaxpr, _ = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+        return core.eval_jaxpr(jaxpr, (), *traced.consts, *operands)
+
+    return run
 
 
 def batch_first(axis: Any, x: Any, dim: int | None) -> Any:

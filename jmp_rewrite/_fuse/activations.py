@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jmp_rewrite._ir.graph import Builder, Function, Graph, Node, Value
+from jmp_rewrite._ir.axes import moved_axes
+from jmp_rewrite._ir.graph import Builder, Function, Graph, Node, Value, pruned
 
 
 def _softmax(x: Any, *, axes: tuple[int, ...], shifted: bool) -> list[Any]:
@@ -33,19 +34,19 @@ def recognize_call(
 ) -> Sequence[Value]:
     """Adds a call with these bodies, or one node if it is JAX's own relu or softmax."""
     assert call.call is not None and call.site is not None
-    body = bodies[0]
-    whole = body.outputs[0].node if call.call.rule_by_jax and len(inputs) == 1 else None
-    if whole and whole.site and not whole.kept and len(body.outputs) == 1:
-        site = call.site._replace(op=whole.site.op)
-        avals = [call.outputs[0].aval]
-        if whole.name == "softmax" and whole.inputs[0] is body.inputs[0]:
-            return builder.add(SOFTMAX, inputs, avals, site, **whole.params)
-        if (
-            whole.name == "max"
-            and whole.inputs[0] is body.inputs[0]
-            and whole.inputs[1].scalar == 0
-        ):
-            return builder.add(RELU, inputs, avals, site)
+    body, site = pruned(bodies[0]), call.site
+    names = [node.name for node in body.nodes if node.name != "transpose"]  # `vmap` adds those.
+    if call.call.rule_by_jax and len(inputs) == 1 and not any(node.kept for node in body.nodes):
+        if names == ["softmax"]:
+            return builder.inline(
+                body,
+                inputs,
+                lambda n, xs: builder.copy(
+                    n, xs, site=site._replace(op=n.site.op if n.site else n.name)
+                ),
+            )
+        if [n.name for n in body.nodes] == ["max"] and body.nodes[0].inputs[1].scalar == 0:
+            return builder.add(RELU, inputs, [call.outputs[0].aval], site._replace(op="max"))
     return builder.copy(call, inputs, bodies=bodies)
 
 
@@ -78,35 +79,47 @@ def recognize_softmax(graph: Graph, overridden: Set[str]) -> Graph:
 def _match_softmax(graph: Graph, quotient: Node) -> _Softmax | None:
     if quotient.name != "div" or not quotient.outputs[0].is_float32:
         return None
-    powers, total = quotient.inputs
-    if not (exp := powers.made_by("exp")) or not (summed := _reduction(graph, total, "reduce_sum")):
+    exp = quotient.inputs[0].made_by("exp")
+    if not exp or len(graph.readers[exp.outputs[0]]) != 2:
         return None
-    if summed[-1].inputs[0] is not powers or len(graph.readers[powers]) != 2:
+    if not (total := _reduction_of_the_other(graph, quotient, "reduce_sum")):
         return None
-    (exponent,), axes = exp.inputs, tuple(map(int, summed[-1].params["axes"]))
-    nodes = [quotient, exp, *summed]
-    if (shift := exponent.made_by("sub")) and graph.only_reader(exponent):
-        x, peak = shift.inputs[0], _reduction(graph, shift.inputs[1], "reduce_max")
-        if peak and peak[-1].inputs[0] is x and tuple(peak[-1].params["axes"]) == axes:
-            return _Softmax(x, axes, True, [*nodes, shift, *peak])
+    (exponent,), (axes, summing) = exp.inputs, total
+    nodes, shift = [quotient, exp, *summing], exponent.made_by("sub")
+    if shift and graph.only_reader(exponent):
+        peak = _reduction_of_the_other(graph, shift, "reduce_max")
+        if peak and peak[0] == axes:
+            return _Softmax(shift.inputs[0], axes, True, [*nodes, shift, *peak[1]])
     return _Softmax(exponent, axes, False, nodes)
 
 
-def _reduction(graph: Graph, value: Value, name: str) -> list[Node]:
-    """The nodes, last first, if `value` is such a reduction with its axes kept. Else none."""
-    nodes, kept_shape = [], value.shape
-    while (node := value.node) and graph.only_reader(value):
-        nodes.append(node)
-        if node.name == name:
-            shape, axes = node.inputs[0].shape, node.params["axes"]
-            expected = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
-            return nodes if kept_shape == expected else []
-        if node.name == "max" and name == "reduce_max" and node.inputs[0].scalar == -jnp.inf:
-            value = node.inputs[1]
-        elif (
-            node.name in ("broadcast_in_dim", "reshape") and node.inputs[0].size == value.size
-        ) or (node.name == "stop_gradient" and name == "reduce_max"):
-            value = node.inputs[0]
+def _reduction_of_the_other(
+    graph: Graph, node: Node, name: str
+) -> tuple[tuple[int, ...], list[Node]] | None:
+    """If a node is `x ? reduce(x, axes, keepdims=True)`: the axes, and the nodes that reduce."""
+    x, value = node.inputs
+    if x.shape != node.outputs[0].shape or len(value.shape) != len(x.shape):
+        return None
+    places: Sequence[int | None] = range(len(x.shape))  # Of `value`'s axes, in `x`.
+    nodes = []
+    while (step := value.node) and graph.only_reader(value) and step.name != name:
+        nodes.append(step)
+        if step.name != "slice" and (moved := moved_axes(step)) is not None:
+            value, places = step.inputs[0], [None if a is None else places[a] for a in moved]
+        elif name == "reduce_max" and step.name == "stop_gradient":
+            value = step.inputs[0]
+        elif name == "reduce_max" and step.name == "max" and step.inputs[0].scalar == -jnp.inf:
+            value = step.inputs[1]
         else:
-            break
-    return []
+            return None
+    if not step or step.name != name or not graph.only_reader(value):
+        return None
+    source, order = step.inputs[0], list(range(len(x.shape)))
+    if x is not source and (turn := x.made_by("transpose")) and turn.inputs[0] is source:
+        x, order = source, [turn.params["permutation"].index(a) for a in order]
+    kept = [a for a in range(len(source.shape)) if a not in step.params["axes"]]
+    if x is not source or any(
+        source.shape[a] != 1 and order[a] != p for a, p in zip(kept, places, strict=True)
+    ):
+        return None
+    return tuple(sorted(order[a] for a in step.params["axes"])), [*nodes, step]

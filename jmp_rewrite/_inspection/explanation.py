@@ -1,14 +1,15 @@
 """`explain`: what runs in which dtype, and why."""
 
 import dataclasses
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax.typing import DTypeLike
 
-from jmp_rewrite._inspection import display
+from jmp_rewrite._inspection import display, fusions
 from jmp_rewrite._inspection.display import Table
+from jmp_rewrite._inspection.fusions import Fusion
 from jmp_rewrite._inspection.program import Subject
 from jmp_rewrite._inspection.saved import Saved, saved_values
 from jmp_rewrite._inspection.walk import Visit, walk
@@ -40,6 +41,7 @@ class Report(display.Displayed):
     ops: Sequence[Op]
     casts: int
     saved: Sequence[Saved] = ()
+    fusions: Sequence[Fusion] = ()
 
     @property
     def half_flop_fraction(self) -> float:
@@ -72,8 +74,18 @@ class Report(display.Displayed):
             f"half; {len(products)} products, {len(self.ops)} ops, {self.casts} casts added.",
             Table("By layer", ["layer", "products", "FLOPs", "in half"], by_layer, _LAYERS),
             Table("Products kept in float32", ["path", "FLOPs", "source", "why"], kept_rows, _KEPT),
+            self._fusions_table(),
             self._saved_table(),
         ]
+
+    def _fusions_table(self) -> Table:
+        alike = Counter(
+            (f.kind, f.kernel or "none", display.short(f.source), f.reason) for f in self.fusions
+        )
+        rows = [[str(count), *cells] for cells, count in alike.items()]
+        return Table(
+            "Attention and losses", ["count", "kind", "kernel", "source", "why"], rows, _KEPT
+        )
 
     def _saved_table(self) -> Table:
         rows = [
@@ -103,13 +115,18 @@ def explain(
     subject = Subject.of(fun, dtype, policy)
 
     def report(*args: Any, **kwargs: Any) -> Report:
-        _, program, graph = subject.look(args, kwargs, abstract=True)
+        found, program, graph = subject.look(args, kwargs, abstract=True)
         visits, off = list(walk(graph)), program.policy.dtype in FULL_DTYPES
         ops = [_row(v, off) for v in visits if not v.node.bodies and not v.note.added]
         casts = sum(
             v.note.added and v.node.is_cast and v.node.inputs[0].scalar is None for v in visits
         )
-        return Report(program.policy, ops, casts, list(saved_values(graph)))
+        fused = fusions.rows(visits)
+        if not off and not program.policy.tile_bytes and any(map(fusions.is_huge, visits)):
+            tiling = dataclasses.replace(program.policy, tile_bytes=fusions.HUGE_BYTES)
+            _, _, tiled = found.with_policy(tiling).look(args, kwargs, abstract=True)
+            fused = fusions.with_advice(fused, fusions.rows(walk(tiled)))
+        return Report(program.policy, ops, casts, list(saved_values(graph)), fused)
 
     return report
 

@@ -12,8 +12,10 @@ from jax.typing import DTypeLike
 from jmp_rewrite import _boundary, _compat, _switches
 from jmp_rewrite._autocast import Autocast, Inspection, inspection
 from jmp_rewrite._backward.tangent_map import tangent_map_p
+from jmp_rewrite._inspection import fusions
 from jmp_rewrite._ir import build, marks, paths
 from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, memoized, transform
+from jmp_rewrite._kernels import attention
 from jmp_rewrite._kernels.products import half_product_p
 from jmp_rewrite._policy import FULL_DTYPES, Policy
 
@@ -122,9 +124,11 @@ def _is_a_model(graph: Graph) -> bool:
 
 @memoized
 def _expanded(graph: Graph) -> Graph:
-    """Puts the ops of forward-mode derivatives in the place of the primitives that hold them."""
+    """Replaces kernels and forward-mode derivatives by the ops that they stand for."""
 
     def visit(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        if node.primitive in attention.THROUGH_XLA:
+            return fusions.expand(builder, node, inputs)
         if node.primitive not in (tangent_map_p, half_product_p):
             return builder.copy(node, inputs, bodies=list(map(_expanded, node.bodies)))
 

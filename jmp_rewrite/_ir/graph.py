@@ -75,6 +75,7 @@ class Site(NamedTuple):
     context: Any
     recomputed: bool = False  # A forward op that the backward pass runs again.
     whole: bool = False  # Its scope and number are relative to the whole function after all.
+    fusion: Any = None  # What became of the attention or the loss that starts here.
 
     @property
     def path(self) -> str:
@@ -120,7 +121,11 @@ class Node:
 
     @property
     def holds_products(self) -> bool:
-        return self.is_product or any(body.holds_products for body in self.bodies)
+        return (
+            self.is_product
+            or bool(self.op.half_operands)
+            or any(body.holds_products for body in self.bodies)
+        )
 
     @property
     def is_cast(self) -> bool:
@@ -258,7 +263,9 @@ _BARRIER = Function("optimization_barrier", lambda *xs: lax.optimization_barrier
 
 def _fold(node: Node) -> float | None:
     assert node.op.fold is not None
-    if not jnp.issubdtype(dtype := node.outputs[0].dtype, jnp.floating):
+    dtype = node.outputs[0].dtype
+    moves_integers = dtype == node.inputs[0].dtype and node.op.family is ops.Family.MOVE
+    if not jnp.issubdtype(dtype, jnp.floating) and not moves_integers:
         return None
     with np.errstate(all="ignore"):
         return float(dtype.type(node.op.fold(*(np.float64(v.scalar) for v in node.inputs))))
@@ -308,6 +315,22 @@ def live(
 
 def pruned(graph: Graph) -> Graph:
     return Graph(graph.inputs, live(graph.nodes, graph.outputs), graph.outputs)
+
+
+def reordered(graph: Graph, nodes: Sequence[Node]) -> Graph:
+    """A copy with these nodes, each moved down only as far as its operands require."""
+    made = {v for node in nodes for v in node.outputs}
+    waiting: dict[Value, list[Node]] = defaultdict(list)
+    order, pending = [], list(reversed(nodes))
+    while pending:
+        node = pending.pop()
+        if missing := next((v for v in node.inputs if v in made), None):
+            waiting[missing].append(node)
+            continue
+        order.append(node)
+        made.difference_update(node.outputs)
+        pending += reversed([later for v in node.outputs for later in waiting.pop(v, ())])
+    return subgraph(graph.inputs, order, graph.outputs)
 
 
 def dependents(nodes: Sequence[Node], sources: Iterable[Value]) -> set[Value]:

@@ -64,6 +64,7 @@ class Op:
     collective: bool = False
     updates_in_place: bool = False  # The result is the first operand, with a part replaced.
     takes_half: bool = False  # A kernel that widens half operands, and writes `out_dtype`.
+    half_operands: int = 0  # A fused run of products: this many operands are half, and its result.
     fold: Callable[..., Any] | None = None  # Its result for constant scalars.
 
 
@@ -155,12 +156,14 @@ _declare("argmax argmin sort top_k approx_top_k", _INFER, Family.RANK, Cost.OWN_
 _declare("select_and_gather_add", None, Family.OTHER, Cost.LIBRARY)
 
 # Nodes that stand for several primitives. A policy names those.
-OWN_OPS = frozenset(["relu", "relu_mask", "scale", "softmax"])
+OWN_OPS = frozenset(["relu", "relu_mask", "scale", "softmax", "attention"])
 _each("scale", _INFER, Family.SCALE, Cost.CHEAP)
 _declare("softmax", _DENY, Family.NORMALIZE, Cost.REDUCTION)
 _declare(
     "l2_normalize l2_normalize_backward", _INFER, Family.NORMALIZE, Cost.LIBRARY, takes_half=True
 )
+_declare("attention", OpClass.ALLOW, Family.OTHER, Cost.LIBRARY, half_operands=3)
+_declare("attention_forward attention_tangent attention_backward", None, Family.OTHER, Cost.LIBRARY)
 _declare("half_product", None, Family.PRODUCT, Cost.LIBRARY)
 
 _folds(add=operator.add, sub=operator.sub, mul=operator.mul, div=np.divide, neg=operator.neg)

@@ -3,7 +3,12 @@
 import math
 from collections.abc import Sequence
 
+from jax import lax
+
 from jmp_rewrite._ir.graph import Node, size_of
+from jmp_rewrite._ir.reasons import Reason
+
+MAX_GEOMETRY_CONTRACTION = 4  # Homogeneous coordinates.
 
 
 def contracting_axes(dot: Node) -> Sequence[Sequence[int]]:
@@ -48,3 +53,12 @@ def flops(product: Node) -> int:
 def can_return_float32(product: Node) -> bool:
     """cuDNN has no half convolution with a float32 result: XLA would widen the operands."""
     return product.name != "conv_general_dilated"
+
+
+def asked_precision(product: Node) -> Reason | None:
+    precision = product.params.get("precision")
+    if isinstance(precision, tuple) and lax.Precision.HIGHEST in precision:
+        return Reason.HIGHEST
+    if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        return None if precision == lax.DotAlgorithmPreset.DEFAULT else Reason.ALGORITHM
+    return None

@@ -11,6 +11,7 @@ class Reason(enum.Enum):
     ARITHMETIC = "float32 arithmetic"
     NEEDS_RANGE = "needs float32's range or precision"
     KERNEL = "float32 arithmetic, in one kernel"
+    FUSED = "in a fused attention"
     UNKNOWN_OP = "not in the op table: runs as traced"
     OWN_CAST = "the function's own cast"
     CALL = "a nested call"

@@ -97,7 +97,7 @@ def _transpose(cotangent: Any, *operands: Any, product: Product, dtype: np.dtype
     factors = [product.rounded(x) for x in (cotangent, operands[1 - i])]
     avals = [jax.typeof(x).update(dtype=linear.dtype) for x in factors]
     jaxpr, consts = _compat.trace_flat(pull_back, [*avals, *map(jax.typeof, rest)])
-    env = dict(zip(jaxpr.invars, [*consts, *factors, *rest], strict=True))
+    env: dict[Any, Any] = dict(zip(jaxpr.invars, [*consts, *factors, *rest], strict=True))
     for eqn in jaxpr.eqns:
         inputs = [v.val if isinstance(v, Literal) else env[v] for v in eqn.invars]
         if "preferred_element_type" in eqn.params:

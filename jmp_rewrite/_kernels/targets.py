@@ -18,7 +18,7 @@ _CAPABILITIES = {
 
 def compute_capability(platform: str | None, target: _compat.Target) -> str | None:
     """Such as "9.0" or "gfx942". `None` unless the target is a known GPU of this platform."""
-    capability = _of_device(target.device)
+    capability = capability_of(target.device)
     if capability is None:
         return None
     # A program can be lowered for another platform than that of the device at hand.
@@ -32,7 +32,7 @@ def nvidia_version(capability: str) -> tuple[int, int] | None:
     return (int(version[1]), int(version[2])) if version else None
 
 
-def _of_device(device: Any) -> str | None:
+def capability_of(device: Any) -> str | None:
     if capability := getattr(device, "compute_capability", None):
         return str(capability)
     if device.device_kind.startswith("gfx"):

@@ -18,8 +18,6 @@ from jmp_rewrite._plan import terms
 from jmp_rewrite._plan.rules import Rules
 from jmp_rewrite._plan.terms import Terms
 
-_MAX_GEOMETRY_CONTRACTION = 4  # Homogeneous coordinates.
-
 
 class Origin(enum.IntEnum):
     """What a value is made from. Mixing two gives the later one."""
@@ -125,12 +123,15 @@ def _classify(rules: Rules, node: Node, operands: Sequence[Fact]) -> tuple[OpCla
 
 
 def _is_geometry(dot: Node) -> bool:
-    if products.contraction_size(dot) > _MAX_GEOMETRY_CONTRACTION:
+    if products.contraction_size(dot) > products.MAX_GEOMETRY_CONTRACTION:
         return False
     if not (dot.site and dot.site.backward and not dot.site.recomputed):
         return True
     # A layer's weight gradient contracts the batch, which may be small too.
-    return min(products.free_size(dot, 0), products.free_size(dot, 1)) <= _MAX_GEOMETRY_CONTRACTION
+    return (
+        min(products.free_size(dot, 0), products.free_size(dot, 1))
+        <= products.MAX_GEOMETRY_CONTRACTION
+    )
 
 
 def _of_call(analysis: Analysis, node: Node, operands: list[Fact]) -> list[Fact]:

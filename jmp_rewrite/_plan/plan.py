@@ -127,7 +127,10 @@ class _Planner:
             case OpClass.ALLOW if node.is_product:
                 return self._product(node, reason)
             case OpClass.ALLOW:
-                return in_half
+                half = node.op.half_operands or len(node.inputs)
+                return in_half._replace(
+                    operands=in_half.operands[:half] + as_traced.operands[half:]
+                )
             case OpClass.CLEAR if self._follows_its_operands(node):
                 return in_half
             case OpClass.INFER if node.op.takes_half:

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jmp_rewrite._ir.graph import Node
 from jmp_rewrite._ir.ops import OpClass
+from jmp_rewrite._ir.products import asked_precision
 from jmp_rewrite._ir.reasons import Reason
 
 _CLASS_REASONS = {
@@ -16,10 +16,8 @@ _CLASS_REASONS = {
     OpClass.INFER: Reason.ARITHMETIC,
     OpClass.DENY: Reason.NEEDS_RANGE,
 }
-_OWN_NAMES = {
-    "relu": "max",
-    "scale": "mul",
-}  # A policy knows the library's ops by the primitives they replace.
+# A policy knows the library's ops by the primitives that they replace.
+_OWN_NAMES = {"relu": "max", "scale": "mul"}
 
 
 class Format(NamedTuple):
@@ -70,13 +68,3 @@ class Rules(NamedTuple):
         if dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.floating):
             return float(jnp.finfo(dtype).max) <= float(jnp.finfo(self.half.dtype).max)
         return dtype.itemsize == 1 or dtype == self.half.dtype
-
-
-def asked_precision(product: Node) -> Reason | None:
-    precision = product.params.get("precision")
-    if isinstance(precision, tuple) and lax.Precision.HIGHEST in precision:
-        return Reason.HIGHEST
-    is_algorithm = isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
-    return (
-        Reason.ALGORITHM if is_algorithm and precision != lax.DotAlgorithmPreset.DEFAULT else None
-    )

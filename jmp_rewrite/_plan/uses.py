@@ -57,6 +57,7 @@ BY_PRODUCT = Use(needs.TOLERANT, Readers(product=True, off_stream=True))
 BY_ARITHMETIC = Use(needs.TOLERANT, Readers(arithmetic=True, off_stream=True))
 _AS_TRACED = Readers(as_traced=True, off_stream=True)
 RETURNED = Use(needs.float32(Reason.RETURNED), _AS_TRACED)
+_READ_EXACTLY = Use(needs.float32(Reason.READ_EXACTLY), _AS_TRACED)
 PASSED_ON = Use(needs.TOLERANT, _AS_TRACED)  # To JAX, at the traced dtype, from any precision.
 
 
@@ -131,7 +132,8 @@ def _why_kept(analysis: Analysis, node: Node, result: Use) -> Reason | None:
 def _through_op(analysis: Analysis, node: Node, result: Use, kept: bool) -> list[Use]:
     op_class, count = analysis.classes[node][0], len(node.inputs)
     if op_class is OpClass.ALLOW and not kept:
-        return [BY_PRODUCT] * count
+        half = node.op.half_operands or count
+        return [BY_PRODUCT] * half + [_READ_EXACTLY] * (count - half)
     if node.is_product:
         return [Use(needs.of_float32_product_operands(result.need), _AS_TRACED)] * count
     if node.kept:

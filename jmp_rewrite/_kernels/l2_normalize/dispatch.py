@@ -22,11 +22,7 @@ def choose(
         or not axes
         or axes != tuple(range(len(shape) - len(axes), len(shape)))  # Rows must be contiguous.
         or any(aval.dtype not in ("float32", "bfloat16", "float16") for aval in avals)
-        or not (target.is_local or target.can_partition)
     ):
-        return None
-    # An export may be compiled anywhere, and a kernel for another GPU aborts the process.
-    if target.for_export:
         return None
     if platform == "cpu":
         return _on_cpu if cpu.available() else None

@@ -1,6 +1,5 @@
-"""The forward and backward passes as primitives, so that a kernel is chosen only at lowering.
+"""The forward and backward passes as primitives.
 
-By then `vmap` and `autocast` have had their say, and the platform, the GPU and the mesh are known.
 Both take `x`, and the backward pass a cotangent too, so the operands tell the passes apart.
 """
 
@@ -13,12 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jmp_rewrite import _compat
+from jmp_rewrite._kernels import lowering
 from jmp_rewrite._kernels.l2_normalize import dispatch, maths
 
 
@@ -56,15 +55,9 @@ def _batch(
     return primitive.bind(*operands, axes=tuple(a + 1 for a in axes), **params), 0
 
 
-def _lower(primitive: Primitive, platform: str | None, ctx: Any, *args: Any, **params: Any) -> Any:
-    target = _compat.lowering_target(ctx)
-    kernel = dispatch.choose(platform, target, ctx.avals_in, params["axes"])
-    if kernel is None:
-        return mlir.lower_fun(through_xla, multiple_results=False)(ctx, *args, **params)
-    if target.is_local:
-        return _compat.lower_unsharded(functools.partial(_on_rows, kernel, **params), ctx, args)
-    partitioned = _partitioned(primitive, ctx.avals_in, params)
-    return _compat.lower_unsharded(partitioned, ctx, args)
+def _choose(platform: str | None, target: _compat.Target, avals: Any, **params: Any) -> Any:
+    kernel = dispatch.choose(platform, target, avals, params["axes"])
+    return kernel and functools.partial(_on_rows, kernel, **params)
 
 
 def _on_rows(kernel: Callable[..., Any], *operands: Any, axes: Any, **params: Any) -> Any:
@@ -73,35 +66,21 @@ def _on_rows(kernel: Callable[..., Any], *operands: Any, axes: Any, **params: An
     return kernel(*rows, **params).reshape(shape)
 
 
-def _partitioned(primitive: Primitive, avals: Any, params: dict[str, Any]) -> Callable[..., Any]:
-    """Runs the kernel on each device's rows. XLA would gather an opaque call's operands."""
-    rank, axes = avals[0].ndim, params["axes"]
-    abstract_mesh = jax.sharding.get_abstract_mesh()
+def _partition(mesh: Any, operands: Any, **params: Any) -> tuple[Any, Any, Any]:
+    x, axes = operands[0], params["axes"]
+    spec = [*x.sharding.spec, *[None] * x.ndim][: x.ndim]
+    for a in axes:  # An uneven shard is padded, and the padding must not reach the sum.
+        if x.shape[a] % math.prod(mesh.shape[n] for n in jax.tree.leaves(spec[a])):
+            spec[a] = None
+    across = [n for n in jax.tree.leaves([spec[a] for a in axes]) if mesh.shape[n] > 1]
+    on_device = functools.partial(through_xla, **params, mesh_axes=across) if across else None
+    sharding = NamedSharding(mesh, PartitionSpec(*spec))
+    return on_device, sharding, (sharding,) * len(operands)
 
-    def partition(mesh: Any, operands: Any, _: Any) -> tuple[Any, ...]:
-        spec = [*operands[0].sharding.spec, *[None] * rank][:rank]
-        for a in axes:  # An uneven shard is padded, and the padding must not reach the sum.
-            if avals[0].shape[a] % math.prod(mesh.shape[n] for n in jax.tree.leaves(spec[a])):
-                spec[a] = None
-        across = [n for n in jax.tree.leaves([spec[a] for a in axes]) if mesh.shape[n] > 1]
 
-        def on_device(*blocks: Any) -> Any:
-            if across:
-                return through_xla(*blocks, **params, mesh_axes=across)
-            with _compat.without_mesh_axes(abstract_mesh):
-                return primitive.bind(*blocks, **params)
-
-        sharding = NamedSharding(mesh, PartitionSpec(*spec))
-        return mesh, on_device, sharding, (sharding,) * len(operands)
-
-    fun = custom_partitioning(lambda *operands: through_xla(*operands, **params))
-    dims = " ".join(f"d{i}" for i in range(rank))
-    fun.def_partition(
-        partition,
-        infer_sharding_from_operands=lambda mesh, operands, _: operands[0].sharding,
-        sharding_rule=f"{', '.join([dims] * len(avals))} -> {dims}",
-    )
-    return fun
+def _sharding_rule(avals: Any, **_: Any) -> str:
+    dims = " ".join(f"d{i}" for i in range(avals[0].ndim))
+    return f"{', '.join([dims] * len(avals))} -> {dims}"
 
 
 def _primitive(name: str) -> Primitive:
@@ -109,10 +88,13 @@ def _primitive(name: str) -> Primitive:
     primitive.def_abstract_eval(_abstract_eval)
     ad.primitive_jvps[primitive] = functools.partial(_jvp, primitive)
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
-    _compat.lower_with_devices(primitive)
-    for platform in (None, "cpu", "cuda", "rocm"):
-        rule = functools.partial(_lower, primitive, platform)
-        mlir.register_lowering(primitive, rule, platform)
+    lowering.define(
+        primitive,
+        through_xla=through_xla,
+        choose=_choose,
+        partition=_partition,
+        sharding_rule=_sharding_rule,
+    )
     return primitive
 
 

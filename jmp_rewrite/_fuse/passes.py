@@ -1,0 +1,131 @@
+"""The order of the passes, and which calls are inlined so that a match can cross them."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+from jmp_rewrite._compat import Kind
+from jmp_rewrite._fuse import activations, attention, scales, tiles
+from jmp_rewrite._fuse.masks import Known, Masks
+from jmp_rewrite._fuse.options import Fusion, Options
+from jmp_rewrite._ir import build
+from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, memoized, pruned, transform
+
+_MAX_CALLS_CROSSED = 6
+
+
+def fuse(graph: Graph, options: Options, known: Mapping[int, Any] = MappingProxyType({})) -> Graph:
+    """`known` holds, by position, the inputs that are concrete or that the caller knows of."""
+
+    def masks_of(graph: Graph) -> Masks:
+        return Masks({graph.inputs[i]: x for i, x in known.items()})
+
+    def with_attention(graph: Graph) -> Graph:
+        if not any(attention.unclaimed_softmaxes(graph)):
+            return graph
+        graph = pruned(graph)
+        return attention.fuse_attention(graph, options, masks_of(graph))
+
+    graph = _with_fused_bodies(graph, options, masks_of(graph))
+    graph = activations.recognize_softmax(graph, options.overridden)
+    graph = _across_calls(graph, with_attention, _splitting_attention)
+    graph = scales.move_to_operands(graph) if options.moves_scales else graph
+    if limit := options.tile_bytes:
+        graph = _across_calls(
+            graph, lambda g: tiles.tile(g, limit), lambda g: _passing_large(g, limit)
+        )
+    return graph
+
+
+@memoized
+def _fuse_body(body: Graph, options: Options, known: tuple[tuple[int, Known], ...]) -> Graph:
+    return fuse(body, options, dict(known))
+
+
+def _with_fused_bodies(graph: Graph, options: Options, masks: Masks) -> Graph:
+    def visit(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        if not node.call or node.kept:
+            return builder.copy(node, inputs)
+        bodies = []
+        for body, branch in zip(node.bodies, node.call.branches, strict=True):
+            known = (
+                (n, masks.for_a_body(node.inputs[i]))
+                for n, i in enumerate(branch.operands if body.holds_products else ())
+                if i not in node.call.carried and node.inputs[i].shape == body.inputs[n].shape
+            )
+            bodies.append(_fuse_body(body, options, tuple((n, k) for n, k in known if k)))
+        return activations.recognize_call(builder, node, inputs, bodies)
+
+    return transform(graph, visit) if any(node.call for node in graph.nodes) else graph
+
+
+def _across_calls(
+    graph: Graph, apply: Callable[[Graph], Graph], obstacles: Callable[[Graph], list[Node]]
+) -> Graph:
+    """Applies a pass, and again with calls inlined if that lets it find more."""
+    best = opened = apply(graph)
+    drops_a_checkpoint = False
+    for _ in range(_MAX_CALLS_CROSSED):
+        if not (calls := {node for node in obstacles(opened) if _can_inline(node)}):
+            break
+        drops_a_checkpoint |= any(n.call and n.call.kind is Kind.CHECKPOINT for n in calls)
+        inlined = _inlined(opened, calls)
+        opened = apply(inlined)
+        gained = len(_fusions(opened, True)) > len(_fusions(inlined, True))
+        if gained or (not drops_a_checkpoint and len(_fusions(opened)) > len(_fusions(inlined))):
+            best = opened
+    return best
+
+
+def _fusions(graph: Graph, with_a_kernel: bool = False) -> list[Fusion]:
+    found = (node.site.fusion for node in graph.walk() if node.site and node.site.fusion)
+    return [fusion for fusion in found if fusion.kernel or not with_a_kernel]
+
+
+def _can_inline(node: Node) -> bool:
+    if node.kept or not node.call:
+        return False
+    # This rule only speeds up the derivative that its function has anyway.
+    is_logsumexp = (node.call.jax_function or "").startswith("logsumexp")
+    return is_logsumexp or node.call.kind in (Kind.FUNCTION, Kind.CHECKPOINT)
+
+
+def _inlined(graph: Graph, calls: Collection[Node]) -> Graph:
+    def visit(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        return (
+            build.inline_call(builder, node, inputs)
+            if node in calls
+            else builder.copy(node, inputs)
+        )
+
+    return transform(graph, visit)
+
+
+def _splitting_attention(graph: Graph) -> list[Node]:
+    around = (attention.calls_around(graph, node) for node in attention.unclaimed_softmaxes(graph))
+    holding = [
+        node for node in graph.nodes if _can_inline(node) and _has_open_softmax(node.bodies[0])
+    ]
+    return [*holding, *(call for calls in around for call in calls)]
+
+
+@memoized
+def _has_open_softmax(graph: Graph) -> bool:
+    inner = (_has_open_softmax(node.bodies[0]) for node in graph.nodes if _can_inline(node))
+    return any(attention.is_open(graph, s) for s in attention.unclaimed_softmaxes(graph)) or any(
+        inner
+    )
+
+
+def _passing_large(graph: Graph, limit: int) -> list[Node]:
+    """The calls that return a large value from smaller ones, or the reverse."""
+
+    def largest(values: Sequence[Value]) -> int:
+        return max([0, *(v.bytes for v in values if v.node)])
+
+    sizes = ((n, largest(n.inputs), largest(n.outputs)) for n in graph.nodes if n.call)
+    return [
+        node
+        for node, *both in sizes
+        if max(both) > max(limit, 2 * min(both)) or (not node.holds_products and max(both) > limit)
+    ]

@@ -1,0 +1,263 @@
+"""Finds the row-wise ops that a product's large result passes through before it is small again."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import primitives
+
+from jmp_rewrite._ir import axes, memory, products
+from jmp_rewrite._ir.graph import Builder, Graph, Node, Value
+from jmp_rewrite._ir.ops import Family
+
+# JAX's elementwise functions with custom derivatives, which must be traced again for a block.
+_RETRACEABLE: dict[str, Callable[..., Any]] = {
+    "logaddexp": jnp.logaddexp,
+    "xlogy": jax.scipy.special.xlogy,
+    "xlog1py": jax.scipy.special.xlog1py,
+}
+
+
+class Rows(NamedTuple):
+    """Where the rows are in an array: its `axis` is `outer` times the rows times `inner`."""
+
+    axis: int
+    outer: int = 1
+    inner: int = 1
+    start: int = 0  # Of those that are used.
+
+    def shape(self, whole: tuple[int, ...], rows: int) -> tuple[int, ...]:
+        return (*whole[: self.axis], self.outer * rows * self.inner, *whole[self.axis + 1 :])
+
+
+_Key = tuple[Value, Rows | None]
+
+
+@dataclasses.dataclass
+class Region:
+    kind: str
+    length: int
+    bytes_per_row: int
+    nodes: list[Node]  # Cheap ones that make masks and labels, and then those from the product on.
+    node_rows: list[list[Rows | None]]  # For each one's operands and results.
+    first: int  # Where the product is among them.
+    rows: dict[Value, Rows]
+    inputs: list[_Key]
+    outputs: list[Value]  # One without rows is a sum over them.
+    positions: list[Node]  # New nodes that count the rows, outside the loop.
+
+
+def retraceable(node: Node) -> Callable[..., Any] | None:
+    return _RETRACEABLE.get(node.call.jax_function or "") if node.call else None
+
+
+def around(graph: Graph, dot: Node, tile_bytes: int) -> Region | None:
+    result = dot.outputs[0]
+    if not result.is_float32 or not all(isinstance(size, int) for size in result.shape):
+        return None
+    batch = len(products.batch_axes(dot)[0])
+    split = batch + len(products.free_axes(dot, 0))
+    # The sequence before the batch, which is usually sharded.
+    candidates = [*reversed(range(batch, split)), *reversed(range(split, len(result.shape)))]
+    local = (a for a in candidates if result.shape[a] > 1 and not result.aval.sharding.spec[a])
+    found = [region for a in local if (region := _Search(graph, dot, a).region())]
+    fitting = (region for region in found if region.bytes_per_row <= tile_bytes)
+    return next(fitting, min(found, key=lambda region: region.bytes_per_row, default=None))
+
+
+class _Search:
+    def __init__(self, graph: Graph, dot: Node, axis: int) -> None:
+        self.graph, self.dot, self.length = graph, dot, dot.outputs[0].shape[axis]
+        self.rows = {dot.outputs[0]: Rows(axis)}
+        self.found = {dot: _rows_of(dot, len(dot.inputs), Rows(axis), self.length) or []}
+        operand = 0 if self.found[dot][0] else 1
+        self.columns = products.free_size(dot, 1 - operand)
+        self.bytes_per_row = dot.outputs[0].bytes // self.length
+        self.cheap: list[tuple[Node, list[Rows | None]]] = []
+        self.inputs: dict[_Key, None] = {}
+        self.positions, self._seen = Builder(), set[_Key]()
+
+    def region(self) -> Region | None:
+        if not self._grow() or not (kind := self._kind()):
+            return None
+        nodes = [node for node in self.graph.nodes if node in self.found]
+        outputs = [
+            v
+            for node in nodes
+            for v in node.outputs
+            if any(reader not in self.found for reader in self.graph.readers[v])
+        ]
+        if not outputs or any(self._is_wide(v) for v in outputs) or self._reads_its_own(outputs):
+            return None
+        for node in nodes:
+            for v, rows in zip(node.inputs, self.found[node], strict=False):
+                if v not in self.rows:
+                    self._provide(v, rows, node is not self.dot)
+        steps = [*self.cheap, *((node, self.found[node]) for node in nodes)]
+        return Region(
+            kind=kind,
+            length=self.length,
+            bytes_per_row=self.bytes_per_row,
+            nodes=[node for node, _ in steps],
+            node_rows=[rows for _, rows in steps],
+            first=len(self.cheap),
+            rows=self.rows,
+            inputs=list(self.inputs),
+            outputs=outputs,
+            positions=self.positions.nodes,
+        )
+
+    def _is_wide(self, value: Value) -> bool:
+        """Whether a value of the region still has the product's columns."""
+        if value not in self.rows or (
+            value.node and value.node.is_product and value.node is not self.dot
+        ):
+            return False
+        return value.size >= self.length * self.bytes_per_row // 8 and self.columns > 2
+
+    def _grow(self) -> bool:
+        """Adds each reader of a wide value, and the row-wise ops that lead from one to another."""
+        reached = {self.dot.outputs[0]}
+        required = {self.dot}
+        start = self.graph.nodes.index(self.dot) + 1
+        pending = set(self.graph.readers[self.dot.outputs[0]])
+        for node in self.graph.nodes[start:]:
+            if not pending:
+                break
+            if reached.isdisjoint(node.inputs):
+                continue
+            reached.update(node.outputs)
+            known = [i for i, v in enumerate(node.inputs) if v in reached]
+            is_required = node in pending
+            pending.discard(node)
+            if not all(node.inputs[i] in self.rows for i in known) or not self._add(node, known):
+                if is_required:
+                    return False
+            elif is_required:
+                required.add(node)
+                pending.update(
+                    r for v in node.outputs if self._is_wide(v) for r in self.graph.readers[v]
+                )
+        for node in reversed(list(self.found)):
+            if node in required:
+                required.update(v.node for v in node.inputs if v.node and v in self.rows)
+            else:
+                del self.found[node]
+                for v in node.outputs:
+                    self.rows.pop(v, None)
+        return not pending
+
+    def _add(self, node: Node, known: list[int]) -> bool:
+        operand, rows = node.inputs[known[0]], self.rows[node.inputs[known[0]]]
+        if not node.movable:
+            return False
+        if node.name == "reduce_sum" and rows.axis in node.params["axes"]:
+            self.found[node] = [rows, None]
+            return True
+        if node.name == "slice" and node.outputs[0].shape[rows.axis] != operand.shape[rows.axis]:
+            return self._drop_rows(node, rows)
+        found = _rows_of(node, known[0], rows, self.length)
+        if not found or any(found[i] != self.rows[node.inputs[i]] for i in known):
+            return False
+        self.found[node] = found
+        self.rows.update(zip(node.outputs, filter(None, found[len(node.inputs) :]), strict=True))
+        return True
+
+    def _drop_rows(self, node: Node, rows: Rows) -> bool:
+        """For `logits[:, :-1]`: the earlier ops then run on the remaining rows alone."""
+        (operand,), (result,) = node.inputs, node.outputs
+        length, start = result.shape[rows.axis], node.params["start_indices"][rows.axis]
+        readers = {reader for v in self.rows for reader in self.graph.readers[v]}
+        if (
+            rows != Rows(rows.axis)
+            or rows.shape(operand.shape, length) != result.shape
+            or any(stride != 1 for stride in node.params["strides"] or ())
+            or not readers <= {node, *self.found}
+            or not length
+        ):
+            return False
+        shifted = lambda rows: rows and rows._replace(start=rows.start + start)
+        self.found = {n: list(map(shifted, found)) for n, found in self.found.items()}
+        self.rows = {v: shifted(found) for v, found in self.rows.items()}
+        self.found[node], self.rows[result], self.length = [self.rows[operand], rows], rows, length
+        return True
+
+    def _kind(self) -> str | None:
+        others = [node for node in self.found if node is not self.dot]
+        if not any(node.is_product for node in others):
+            return "loss"
+        families = {node.op.family for node in others}
+        normalizes = (
+            any(n.name == "softmax" for n in others) or {Family.EXP, Family.SUM} <= families
+        )
+        return "attention" if normalizes or products.batch_axes(self.dot)[0] else None
+
+    def _reads_its_own(self, outputs: list[Value]) -> bool:
+        """Whether an op of the region needs a result that exists only after the loop."""
+        later: set[Value] = set()
+        for node in self.graph.nodes:
+            if node in self.found:
+                if any(
+                    v in later or (v.node in self.found and v not in self.rows) for v in node.inputs
+                ):
+                    return True
+            elif any(v in later or v in outputs for v in node.inputs):
+                later.update(node.outputs)
+        return False
+
+    def _provide(self, value: Value, rows: Rows | None, may_compute: bool) -> None:
+        """Makes a large mask or one-hot label in each block. Anything else is an operand."""
+        if (value, rows) in self._seen or (value.constant is not None and not value.shape):
+            return
+        self._seen.add((value, rows))
+        node = value.node
+        if node and rows and may_compute and value.size >= self.length * self.columns:
+            found = _rows_of(node, len(node.inputs), rows, self.length)
+            if found and len(node.outputs) == 1 and node.movable and memory.fuses(node):
+                if node.name == "iota" and node.params["dimension"] == rows.axis:
+                    node, found = self._positions(node, rows), [rows._replace(axis=0), rows]
+                for v, operand_rows in zip(node.inputs, found, strict=False):
+                    self._provide(v, operand_rows, True)
+                self.cheap.append((node, found))
+                return
+        self.inputs[value, rows] = None
+
+    def _positions(self, iota: Node, rows: Rows) -> Node:
+        """The same values as a broadcast, whose operand is split like any other."""
+        (result,) = iota.outputs
+        shape = (result.shape[rows.axis],)
+        aval = jax.core.ShapedArray(shape, result.dtype)
+        params = dict(iota.params, shape=shape, dimension=0, sharding=None)
+        line = self.positions.copy(iota, [], [aval], params=params)
+        params = dict(shape=result.shape, broadcast_dimensions=(rows.axis,), sharding=None)
+        (made,) = Builder().add(
+            primitives.broadcast_in_dim_p, line, [result.aval], iota.site, **params
+        )
+        assert made.node is not None
+        made.node.outputs = iota.outputs
+        return made.node
+
+
+def _rows_of(node: Node, position: int, rows: Rows, length: int) -> list[Rows | None] | None:
+    """The rows of each operand and result, from those of one of them."""
+    if node.name == "reshape" and node.params["dimensions"] is None:
+        shapes = node.inputs[0].shape, node.outputs[0].shape
+        other = _reshaped(rows, shapes[position], shapes[1 - position])
+        return other and ([other, rows] if position else [rows, other])
+    for shared in axes.parallel_axes(node, elementwise=bool(retraceable(node))):
+        if shared[position] == rows.axis:
+            return [None if a is None else rows._replace(axis=a) for a in shared]
+    return None
+
+
+def _reshaped(rows: Rows, old: tuple[int, ...], new: tuple[int, ...]) -> Rows | None:
+    before = math.prod(old[: rows.axis]) * rows.outer
+    after = math.prod(old[rows.axis + 1 :]) * rows.inner
+    for axis in range(len(new)):
+        major, minor = math.prod(new[:axis]), math.prod(new[axis + 1 :])
+        if before % major == 0 and after % minor == 0:
+            return Rows(axis, before // major, after // minor, rows.start)
+    return None

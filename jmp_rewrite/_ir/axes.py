@@ -1,0 +1,92 @@
+"""Where an op's axes go, and those along which it treats each slice alike."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jmp_rewrite._ir import products
+from jmp_rewrite._ir.graph import Node
+
+# One axis, in each operand and then each result. `None` where that value does not have it.
+Shared = tuple[int | None, ...]
+
+_ALONG = {  # The parameter that names the axes which an op mixes, and which its result keeps.
+    **dict.fromkeys(["cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp", "top_k"], "axis"),
+    **dict.fromkeys(["concatenate", "sort"], "dimension"),
+    "split": "axis",
+    "softmax": "axes",
+    "rev": "dimensions",
+}
+_DROPS = {
+    **dict.fromkeys(["reduce_sum", "reduce_max", "reduce_min", "reduce_prod"], "axes"),
+    **dict.fromkeys(["reduce_and", "reduce_or", "argmax", "argmin"], "axes"),
+    "squeeze": "dimensions",
+}
+
+
+def parallel_axes(node: Node, elementwise: bool = False) -> list[Shared]:
+    if not node.outputs:
+        return []
+    values, params, shape = [*node.inputs, *node.outputs], node.params, node.outputs[0].shape
+    if elementwise or node.op.elementwise or node.name in ("sharding_constraint", "iota"):
+        return [
+            tuple(a if v.shape and v.shape[a] == size else None for v in values)
+            for a, size in enumerate(shape)
+        ]
+    if node.name in _ALONG:
+        mixed = params.get(_ALONG[node.name], -1)
+        mixed = [a % len(shape) for a in (mixed if isinstance(mixed, Sequence) else [mixed])]
+        return [(a,) * len(values) for a in range(len(shape)) if a not in mixed]
+    if node.name in _DROPS:
+        kept = (a for a in range(len(values[0].shape)) if a not in params[_DROPS[node.name]])
+        return [(a, n) for n, a in enumerate(kept)]
+    match node.name:
+        case "transpose":
+            return [(a, n) for n, a in enumerate(params["permutation"])]
+        case "broadcast_in_dim":
+            dims = enumerate(params["broadcast_dimensions"])
+            sources = {n: a for a, n in dims if values[0].shape[a] == shape[n]}
+            return [(sources.get(n), n) for n in range(len(shape))]
+        case "slice":
+            return [(a, a) for a, size in enumerate(shape) if size == values[0].shape[a]]
+        case "dot_general":
+            found: list[Any] = list(zip(*products.batch_axes(node), strict=True))
+            found += [(a, None) for a in products.free_axes(node, 0)]
+            found += [(None, a) for a in products.free_axes(node, 1)]
+            return [(*operands, n) for n, operands in enumerate(found)]
+        case "gather":
+            dims = params["dimension_numbers"]
+            tables = dict(
+                zip(dims.start_indices_batching_dims, dims.operand_batching_dims, strict=True)
+            )
+            results = (n for n in range(len(shape)) if n not in dims.offset_dims)
+            return [(tables.get(a), a, n) for a, n in enumerate(results)]
+    return []
+
+
+def moved_axes(node: Node) -> Sequence[int | None] | None:
+    """Where each axis of a layout op's operand goes."""
+    if not node.inputs or not node.outputs:
+        return None
+    old, new = node.inputs[0].shape, node.outputs[0].shape
+    match node.name:
+        case "broadcast_in_dim":
+            dims = node.params["broadcast_dimensions"]
+            return [n if size != 1 else None for n, size in zip(dims, old, strict=True)]
+        case "transpose":
+            return list(map(node.params["permutation"].index, range(len(old))))
+        case "slice" if not any(stride != 1 for stride in node.params["strides"] or ()):
+            return [a if size != 1 else None for a, size in enumerate(new)]
+        case "reshape" | "squeeze" if [n for n in old if n != 1] == [n for n in new if n != 1]:
+            if node.name == "squeeze" or node.params["dimensions"] is None:
+                long = iter(a for a, size in enumerate(new) if size != 1)
+                return [next(long) if size != 1 else None for size in old]
+    return None
+
+
+def params_for(node: Node, shape: tuple[int, ...]) -> dict[str, Any]:
+    """A node's parameters, for a result that is shorter along a parallel axis."""
+    params = dict(node.params)
+    if node.name == "slice":
+        ends = zip(params["limit_indices"], node.outputs[0].shape, shape, strict=True)
+        params["limit_indices"] = tuple(end - old + new for end, old, new in ends)
+    return params | {name: shape for name in ("shape", "new_sizes") if name in params}

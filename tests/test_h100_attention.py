@@ -1,0 +1,88 @@
+"""The attention kernels, lowered or compiled for an H100. Nothing here runs on one."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from attention_cases import FUSED, UNFUSED, X, fusions, heads, hiding
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jmp_rewrite as amp
+from benchmarks import h100
+
+pytestmark = pytest.mark.skipif(not h100.available(), reason="needs the h100 extra")
+AUTO, TOKAMAX = amp.Policy(dtype="bf16"), amp.Policy(dtype="bf16", attention="tokamax")
+SHAPE = jax.ShapeDtypeStruct(X.shape, X.dtype)
+
+
+@pytest.fixture
+def with_cudnn(monkeypatch):
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91500)
+    monkeypatch.setattr(cudnn, "check_compute_capability", lambda capability: True)
+    monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda c: c == "9.0")
+    jax.clear_caches()
+    with h100.as_default_device():
+        yield
+    jax.clear_caches()
+
+
+def gradient(f, policy):
+    return jax.grad(lambda *x: jnp.sum(amp.autocast(f, policy=policy)(*x) ** 2))
+
+
+def cudnn_calls(f, *args):
+    text = h100.lower(f, *args).as_text()
+    return re.findall(r"custom_call @\"?__cudnn\$fmha(\w+)", text)
+
+
+@pytest.mark.parametrize("name", ["grouped", "window", "cross_and_odd", "additive_hidden_rows"])
+def test_auto_lowers_to_one_cudnn_call_each_way(with_cudnn, name):
+    f = FUSED[name][0]
+    assert fusions(f, AUTO, SHAPE)[0].kernel == "cudnn"
+    forward, backward = cudnn_calls(gradient(f, AUTO), SHAPE)
+    assert backward == forward + "Backward"
+
+
+def test_vmap_of_grad_reaches_cudnn_as_a_larger_batch(with_cudnn):
+    step = jax.vmap(gradient(FUSED["left_padded"][0], AUTO))
+    assert len(cudnn_calls(step, jax.ShapeDtypeStruct((3, *X.shape), X.dtype))) == 2
+
+
+def test_auto_stays_clear_of_reported_faults(with_cudnn):
+    assert fusions(FUSED["learned_bias"][0], AUTO, SHAPE)[0].kernel is None
+    padded = lambda x: hiding(x[:, None, None, :, 0] > 0)(x)
+    for length in (63, 192):
+        (row,) = fusions(padded, AUTO, jax.ShapeDtypeStruct((2, length, 128), X.dtype))
+        assert row.kernel != "cudnn"
+
+
+def test_an_export_holds_no_kernel(with_cudnn):
+    step = jax.jit(gradient(FUSED["grouped"][0], AUTO))
+    assert "custom_call" not in jax.export.export(step, platforms=["cuda"])(SHAPE).mlir_module()
+
+
+@pytest.mark.parametrize(
+    "f", [FUSED["left_padded"][0], FUSED["learned_bias"][0], UNFUSED["soft_cap"][0]]
+)
+def test_tokamax_compiles_with_no_other_product(f):
+    pytest.importorskip("tokamax")
+    with h100.as_default_device():
+        assert fusions(f, TOKAMAX, SHAPE)[0].kernel == "tokamax"
+        cost = h100.cost_of(gradient(f, TOKAMAX), SHAPE)
+    assert sum("mosaic" in (kernel.target or "") for kernel in cost.kernels) in (2, 3)
+    assert not cost.product_dtypes
+
+
+def test_tokamax_adds_no_collective():
+    pytest.importorskip("tokamax")
+    f = lambda q, k, v: jax.nn.dot_product_attention(q, k, v, is_causal=True)
+    mesh = h100.mesh(2)
+    for spec in (P("gpu"), P(None, None, "gpu")):
+        sharding = NamedSharding(mesh, spec)
+        args = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in heads(X)]
+        with h100.as_default_device(), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            text = jax.jit(gradient(f, TOKAMAX)).lower(*args).compile().as_text()
+        assert "mosaic" in text and not re.search("all-(gather|reduce|to-all)", text)
