@@ -56,11 +56,18 @@ STAGES = [
     ),
     Stage(
         "step_cost",
-        share=5.5,
+        share=4.5,
         command="-m benchmarks.step_cost --method run --models gpt gpt-4k resnet50 --modes train "
         "--variants torch-bf16 float32 by-hand by-hand-kernel autocast-bf16 autocast-f16 "
         "--output {output}/step_cost.json",
         rehearsal="--tiny --models gpt --seconds 0.01",
+    ),
+    Stage(
+        "decode",
+        share=1,
+        command="-m benchmarks.step_cost --method run --models gpt --modes decode "
+        "--variants float32 by-hand autocast-bf16 --output {output}/decode.json",
+        rehearsal="--tiny --seconds 0.01",
     ),
 ]
 

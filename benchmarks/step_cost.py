@@ -95,7 +95,7 @@ def torch_costs(models: dict[str, Model], modes: list[str], seconds: float) -> R
         return
     # In a process of its own, PyTorch loads its own cuDNN and gives all its memory back.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        for name, mode in itertools.product(names, modes):
+        for name, mode in itertools.product(names, (m for m in modes if m != "decode")):
             if figures := pool.submit(_torch_cost, models[name], mode, device, seconds).result():
                 yield (name, mode, TORCH), figures
 
@@ -133,7 +133,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add, variants = parser.add_argument, [*steps.VARIANTS, TORCH]
     add("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    add("--modes", nargs="+", choices=steps.MODES, default=["apply", "train"])
+    add("--modes", nargs="+", choices=steps.MODES, default=["apply", "decode", "train"])
     add("--variants", nargs="+", choices=variants, default=variants)
     add("--method", choices=["run", "compile"], help="default: run on a GPU or TPU, else compile")
     add("--tiny", action="store_true", help="use the tests' model sizes")

@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import optax
 
 import jmp_rewrite as amp
-from benchmarks.models.base import Batch, ImageModel, Model, TextModel, cross_entropy
+from benchmarks.models import GPT, Llama
+from benchmarks.models.base import Batch, ImageModel, Model, cross_entropy
 from benchmarks.models.layers import Tree
 
-MODES = ("apply", "grad", "train")
+MODES = ("apply", "decode", "grad", "train")
+DECODED_TOKENS = 64
 POLICIES: dict[str, dict[str, Any]] = {
     "autocast-bf16": dict(dtype="bfloat16"),
     "autocast-f16": dict(dtype="float16"),
@@ -37,13 +39,17 @@ class Step:
 
 
 def applies(model: Model, mode: str, variant: str) -> bool:
+    if mode == "decode":
+        return isinstance(model, GPT) and variant not in (*_NEED_ATTENTION, "jmp")
     if variant == "autocast-tiled" and mode == "apply":
         return False
-    return isinstance(model, TextModel) or variant not in _NEED_ATTENTION
+    return isinstance(model, GPT | Llama) or variant not in _NEED_ATTENTION
 
 
 def build(model: Model, mode: str, variant: str, kernel: str = "auto") -> Step:
     """`kernel` is the attention kernel, both for `autocast` and for calling by hand."""
+    if mode == "decode":
+        return _decode(model, variant)
     if variant == "by-hand-kernel":
         usual = "cudnn" if jax.default_backend() == "gpu" else "xla"
         model = dataclasses.replace(model, kernel=usual if kernel == "auto" else kernel)
@@ -73,6 +79,21 @@ def build(model: Model, mode: str, variant: str, kernel: str = "auto") -> Step:
     if mode == "grad":
         return Step(lambda params: params, jax.value_and_grad(loss, has_aux=True))
     return _train(model, loss, scale=variant == "autocast-f16")
+
+
+def _decode(model: GPT, variant: str) -> Step:
+    """The weights are stored in half beforehand: all of them by hand, or by `cast_inputs`."""
+    dtype = jnp.bfloat16 if variant == "by-hand" else None
+
+    def generate(params: Tree, batch: Batch) -> jax.Array:
+        return model.generate(params, batch[0][:, :1], min(DECODED_TOKENS, model.length), dtype)
+
+    if variant not in POLICIES:
+        return Step(
+            lambda params: jax.tree.map(lambda x: x.astype(dtype or x.dtype), params), generate
+        )
+    half = amp.autocast(generate, half_inputs=True, **POLICIES[variant])
+    return Step(lambda params: amp.cast_inputs(half)(params, model.shapes()[1])[0], half)
 
 
 def _train(model: Model, loss: Callable[..., Any], scale: bool) -> Step:

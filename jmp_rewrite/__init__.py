@@ -1,6 +1,7 @@
 """Automatic mixed precision for JAX."""
 
 from jmp_rewrite._autocast import autocast
+from jmp_rewrite._cast_inputs import cast_inputs
 from jmp_rewrite._devices import preferred_dtype
 from jmp_rewrite._inspection import calibrate, diagnose, explain
 from jmp_rewrite._kernels.l2_normalize import l2_normalize
@@ -19,6 +20,7 @@ __all__ = [
     "Policy",
     "autocast",
     "calibrate",
+    "cast_inputs",
     "diagnose",
     "disable",
     "enable",

@@ -1,5 +1,6 @@
 """The `autocast` decorator."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -12,11 +13,11 @@ from jax.typing import DTypeLike
 
 from jmp_rewrite import _boundary, _switches
 from jmp_rewrite._devices import preferred_dtype
-from jmp_rewrite._ir import build, marks
+from jmp_rewrite._ir import marks
 from jmp_rewrite._ir.reasons import Reason
 from jmp_rewrite._loss_scaling import is_scaling
 from jmp_rewrite._policy import FULL_DTYPES, Policy, check_policy, dtype_name
-from jmp_rewrite._rewrite import rewrite
+from jmp_rewrite._rewrite import rewrite, run_widened
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -26,11 +27,16 @@ inspection = jax.make_user_context(None)  # The `Inspection` that is tracing, if
 
 @overload
 def autocast(
-    fun: Callable[_P, _R], /, *, dtype: DTypeLike | None = None, policy: Policy | None = None
+    fun: Callable[_P, _R],
+    /,
+    *,
+    dtype: DTypeLike | None = None,
+    policy: Policy | None = None,
+    half_inputs: bool = False,
 ) -> Callable[_P, _R]: ...
 @overload
 def autocast(
-    *, dtype: DTypeLike | None = None, policy: Policy | None = None
+    *, dtype: DTypeLike | None = None, policy: Policy | None = None, half_inputs: bool = False
 ) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]: ...
 def autocast(
     fun: Callable[..., Any] | None = None,
@@ -38,6 +44,7 @@ def autocast(
     *,
     dtype: DTypeLike | None = None,
     policy: Policy | None = None,
+    half_inputs: bool = False,
 ) -> Callable[..., Any]:
     """Rewrites a float32 function to run its matmuls and convolutions in half precision.
 
@@ -54,13 +61,16 @@ def autocast(
         dtype: `"bfloat16"`, `"float16"`, `"auto"`, or `"float32"` for no rewrite. It overrides
             the policy's.
         policy: Defaults to that of `policy_scope`, then that of `enable`, then `Policy()`.
+        half_inputs: Whether float32 code may be given half arguments, such as those from
+            `cast_inputs`. They are traced as float32, and not widened in memory. An output that
+            is such an argument, or an in-place update of one, comes back in its dtype.
 
     Returns:
         A function with the signature and the output types of `fun`.
     """
-    call = Autocast.checked(dtype, policy)
+    call = Autocast.checked(dtype, policy, half_inputs)
     if fun is None:
-        return functools.partial(autocast, dtype=dtype, policy=policy)
+        return functools.partial(autocast, dtype=dtype, policy=policy, half_inputs=half_inputs)
     return _boundary.wrap(fun, call)
 
 
@@ -71,17 +81,24 @@ class Autocast:
     dtype: str | None
     policy: Policy | None
     warned: set[str] = dataclasses.field(default_factory=set, compare=False, repr=False)
+    half_inputs: bool = False
 
     @classmethod
-    def checked(cls, dtype: DTypeLike | None, policy: Policy | None) -> "Autocast":
+    def checked(
+        cls, dtype: DTypeLike | None, policy: Policy | None, half_inputs: bool = False
+    ) -> "Autocast":
         check_policy(policy)
-        return cls(None if dtype is None else dtype_name(dtype), policy)
+        if not isinstance(half_inputs, bool):
+            raise TypeError(f"half_inputs must be True or False, got {half_inputs!r}.")
+        return cls(None if dtype is None else dtype_name(dtype), policy, half_inputs=half_inputs)
 
     def over(self, inner: "Autocast") -> "Autocast":
         """These arguments where they are given, and otherwise those of `inner`."""
         names_dtype = self.policy is not None and self.policy.dtype != "auto"
         dtype = self.dtype or (None if names_dtype else inner.dtype)
-        return Autocast(dtype, self.policy or inner.policy, self.warned)
+        return Autocast(
+            dtype, self.policy or inner.policy, self.warned, self.half_inputs or inner.half_inputs
+        )
 
     def __call__(
         self, fun: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -92,19 +109,39 @@ class Autocast:
                 return inspecting.call(self, fun, args, kwargs)
         bare = self.dtype is None and self.policy is None
         if _switches.switched_off() or (bare and marks.enclosing() in (True, requested)):
-            return fun(*args, **kwargs)
+            return self._as_written(fun, args, kwargs)
         policy = self.resolve_auto(requested)
         if policy.dtype in FULL_DTYPES:
             with marks.marking(Reason.INNER_AUTOCAST):
-                return fun(*args, **kwargs)
+                return self._as_written(fun, args, kwargs)
         with marks.tracing(requested if bare else True):
-            traced = _boundary.trace(fun, args, kwargs)
-        rewritten = rewrite(build.build(traced.jaxpr), policy, traced.inputs[: traced.closed_over])
+            traced = self._trace(fun, args, kwargs)
+        rewritten = rewrite(traced, policy)
         for message in rewritten.warnings:
             self._warn(message)
         with marks.marking(Reason.INNER_AUTOCAST):
             outputs = rewritten(traced.inputs)
         return traced.finish(outputs)
+
+    def _as_written(self, fun: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if not self.half_inputs:
+            return fun(*args, **kwargs)
+        traced = self._trace(fun, args, kwargs)
+        return traced.finish(run_widened(traced))
+
+    def _trace(self, fun: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _boundary.Traced:
+        try:
+            return _boundary.trace(fun, args, kwargs, widen=self.half_inputs)
+        except (TypeError, ValueError) as error:
+            if not self.half_inputs and any(
+                map(_boundary.is_half, jax.tree.leaves((fun, args, kwargs)))
+            ):
+                with contextlib.suppress(Exception):  # The first error is the one to show.
+                    _boundary.trace(fun, args, kwargs, widen=True)
+                    error.add_note(
+                        "To run float32 code on half arguments, use autocast(half_inputs=True)."
+                    )
+            raise
 
     def resolved_policy(self) -> Policy:
         return self.resolve_auto(_switches.current_policy(self.dtype, self.policy))

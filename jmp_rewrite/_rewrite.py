@@ -1,19 +1,23 @@
 """The stages in a row: keep, fuse, plan and emit."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jmp_rewrite import _fuse
+from jmp_rewrite import _compat, _fuse, _warnings
+from jmp_rewrite._boundary import Traced, is_half
+from jmp_rewrite._compat import Kind
 from jmp_rewrite._devices import default_device
+from jmp_rewrite._emit import dual
 from jmp_rewrite._emit.program import emit
-from jmp_rewrite._ir import interpreter, marks, paths
-from jmp_rewrite._ir.graph import Graph
-from jmp_rewrite._ir.products import asked_precision
-from jmp_rewrite._ir.reasons import Reason
+from jmp_rewrite._ir import build, interpreter, marks, paths
+from jmp_rewrite._ir.graph import Graph, Node, Value
+from jmp_rewrite._ir.updates import updated_inputs
 from jmp_rewrite._kernels.casts import cast
+from jmp_rewrite._plan import facts, uses
 from jmp_rewrite._plan.plan import Context, Plan, plan
 from jmp_rewrite._plan.rules import Format, Rules
 from jmp_rewrite._policy import Policy
@@ -21,29 +25,109 @@ from jmp_rewrite._policy import Policy
 
 class Rewrite(NamedTuple):
     plan: Plan
+    plain: Plan | None  # A cheaper one for when nothing is differentiated, if there is one.
+    dtypes: list[Any]  # Of the outputs.
     warnings: list[str]
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        """Runs the rewritten function, and returns outputs of exactly the traced types."""
-        traced = self.plan.graph.outputs
-        outputs = interpreter.run(emit(self.plan, (None,) * len(traced), True), inputs)
-        return [_with_type(x, v.aval) for x, v in zip(outputs, traced, strict=True)]
+        differentiable = functools.partial(self._run, self.plan)
+        if self.plain is None:
+            return differentiable(*inputs)
+        return dual.run(functools.partial(self._run, self.plain), differentiable, inputs)
+
+    def _run(self, planned: Plan, *inputs: Any) -> list[Any]:
+        """Returns outputs of exactly the promised types."""
+        graph, half = planned.graph, planned.rules.half
+        given = zip(inputs, graph.inputs, planned.in_formats, strict=True)
+        operands = [_in_dtype(x, format.dtype if format else v.dtype) for x, v, format in given]
+        promised = list(zip(graph.outputs, self.dtypes, strict=True))
+        formats = tuple(half if v.dtype != dtype == half.dtype else None for v, dtype in promised)
+        outputs = interpreter.run(emit(planned, formats, planned is self.plan), operands)
+        return [_with_type(x, v, dtype) for x, (v, dtype) in zip(outputs, promised, strict=True)]
 
 
-def rewrite(graph: Graph, policy: Policy, closed_over: Sequence[Any] = ()) -> Rewrite:
-    """`closed_over` holds the values of the leading inputs, in which masks are looked for."""
-    rules = rules_of(policy)
+def rewrite(traced: Traced, policy: Policy) -> Rewrite:
+    graph, rules = build.build(traced.jaxpr), rules_of(policy)
+    dtypes = _output_dtypes(graph, traced.inputs)
     graph, unmatched = paths.keep(graph, policy.keep_float32, policy.ops)
-    graph = _fuse.fuse(graph, rules.fusing, dict(enumerate(closed_over)))
+    graph = _fuse.fuse(graph, rules.fusing, dict(enumerate(traced.inputs[: traced.closed_over])))
     if marks.labelling.value:
         graph = paths.unshared(graph)
-    planned = plan(graph, Context.of_function(graph, rules))
+    context = _context(graph, rules, traced.inputs, dtypes)
+    planned, plain = plan(graph, context), None
+    if any(map(_sums_gradients, graph.walk())) and _compat.fits_a_custom_rule(traced.jaxpr):
+        plain = plan(graph, context._replace(rules=rules._replace(differentiated=False)))
+        formats = lambda p: [step.operands for step in p.walk() if _sums_gradients(step.node)]
+        plain = None if formats(plain) == formats(planned) else plain
     warnings = [
         f"keep_float32 entry {glob!r} matches no op. Paths look like "
         "'/encoder/Dense_0/dot_general:3'; explain(fun)(*args).ops lists them."
         for glob in unmatched
     ]
-    return Rewrite(planned, warnings + _about_products(planned) + _about_attention(graph, policy))
+    warnings += _warnings.about_products(planned) + _warnings.about_attention(graph, policy)
+    return Rewrite(planned, plain, dtypes, warnings)
+
+
+def run_widened(traced: Traced) -> list[Any]:
+    """Runs the function as written, on arguments that may be half."""
+    graph = build.build(traced.jaxpr)
+    inputs = [_in_dtype(x, v.dtype) for x, v in zip(traced.inputs, graph.inputs, strict=True)]
+    outputs = _compat.eval_jaxpr(traced.jaxpr, *inputs)
+    return list(map(_with_type, outputs, graph.outputs, _output_dtypes(graph, traced.inputs)))
+
+
+def roundable_inputs(graph: Graph, policy: Policy) -> list[bool]:
+    """Those that every reader would round, if their in-place updates came back in half too."""
+    rules = rules_of(policy)._replace(differentiated=False)
+    graph = paths.keep(graph, policy.keep_float32, policy.ops)[0]
+    graph = _fuse.fuse(
+        graph, rules.fusing._replace(attention="off", tile_bytes=None, moves_scales=False)
+    )
+    out_uses = tuple(uses.RETURNED if i is None else uses.UNUSED for i in updated_inputs(graph))
+    return _roundable(graph, Context.of_function(graph, rules)._replace(out_uses=out_uses))
+
+
+def _roundable(graph: Graph, context: Context) -> list[bool]:
+    found = uses.find_uses(facts.analyze(graph, context.rules, context.in_facts), context.out_uses)
+    return [found.of(v).only_products_or_lookups for v in graph.inputs]
+
+
+def _output_dtypes(graph: Graph, inputs: Sequence[Any]) -> list[Any]:
+    if not any(v.is_float32 and is_half(x) for v, x in zip(graph.inputs, inputs, strict=True)):
+        return [v.dtype for v in graph.outputs]
+    pairs = zip(graph.outputs, updated_inputs(graph), strict=True)
+    return [v.dtype if i is None or not is_half(inputs[i]) else inputs[i].dtype for v, i in pairs]
+
+
+def _context(graph: Graph, rules: Rules, inputs: Sequence[Any], dtypes: Sequence[Any]) -> Context:
+    context, half = Context.of_function(graph, rules), rules.half
+    stored = [
+        x.dtype if v.is_float32 and is_half(x) else None
+        for v, x in zip(graph.inputs, inputs, strict=True)
+    ]
+    if all(dtype is None for dtype in stored):
+        return context
+    pairs = zip(graph.outputs, dtypes, strict=True)
+    context = context._replace(
+        out_uses=tuple(
+            uses.STORED if v.dtype != dtype == half.dtype else uses.RETURNED for v, dtype in pairs
+        )
+    )
+    # One in the other half dtype is converted at once if it would be anyway, and else widened.
+    in_half = [
+        dtype is not None and (dtype == half.dtype or roundable)
+        for dtype, roundable in zip(
+            stored,
+            _roundable(graph, context._replace(rules=rules._replace(differentiated=False))),
+            strict=True,
+        )
+    ]
+    return context._replace(in_formats=tuple(half if flag else None for flag in in_half))
+
+
+def _sums_gradients(node: Node) -> bool:
+    call = node.call
+    return bool(call and call.kind is Kind.LOOP and call.transposable and node.holds_products)
 
 
 def rules_of(policy: Policy) -> Rules:
@@ -59,48 +143,11 @@ def rules_of(policy: Policy) -> Rules:
     return rules._replace(fusing=options)
 
 
-def _about_products(planned: Plan) -> list[str]:
-    steps = planned.walk()
-    warnings = [
-        f"autocast does not enter {step.node.name}, so the products in it run as written. If that "
-        "is as it should be, put the call inside full_precision()."
-        for step in steps
-        if not step.node.call
-        and not step.node.kept
-        and any(map(_has_float32_product, step.node.bodies))
-    ]
-    products = [step for step in steps if step.node.is_product]
-    reasons = dict.fromkeys(step.note.reason for step in products)
-    expected = Reason.INNER_AUTOCAST in reasons or reasons.keys() <= {Reason.GEOMETRY}
-    if not expected and not any(
-        step.node.holds_products and any(step.operands) and not step.bodies for step in steps
-    ):
-        warnings.append(
-            f"autocast rewrote none of this function's products: "
-            f"{'; '.join(reason.value for reason in reasons)}. "
-            "explain(fun)(*args) gives each one's source line."
-        )
-    return warnings
+def _in_dtype(x: Any, dtype: Any) -> Any:
+    return cast(x, dtype) if is_half(x) and x.dtype != dtype else x
 
 
-def _about_attention(graph: Graph, policy: Policy) -> list[str]:
-    if policy.attention in ("auto", "off"):
-        return []
-    fusions = (node.site.fusion for node in graph.walk() if node.site and node.site.fusion)
-    return [
-        f"attention={policy.attention!r} leaves an attention as written: {fusion.reason}. "
-        "explain(fun)(*args).fusions gives its source line."
-        for fusion in fusions
-        if fusion.kind == "attention" and not fusion.kernel
-    ]
-
-
-def _has_float32_product(graph: Graph) -> bool:
-    products = (node for node in graph.walk() if node.is_product)
-    return any(node.inputs[0].is_float32 and not asked_precision(node) for node in products)
-
-
-def _with_type(x: Any, aval: Any) -> Any:
-    if isinstance(x, jax.Array) and jax.typeof(x).weak_type == aval.weak_type:
-        return x
-    return cast(x, aval.dtype, aval.weak_type)
+def _with_type(x: Any, traced: Value, dtype: Any) -> Any:
+    weak = traced.aval.weak_type and dtype == traced.dtype
+    is_right = isinstance(x, jax.Array) and (x.dtype, jax.typeof(x).weak_type) == (dtype, weak)
+    return x if is_right else cast(x, dtype, weak)

@@ -7,8 +7,8 @@ import pytest
 from jax import lax
 
 import jmp_rewrite as amp
-from benchmarks import h100, steps
-from benchmarks.models import GPT, DenseNet, ResNet, layers
+from benchmarks import bytes_sent, h100, steps
+from benchmarks.models import GPT, DenseNet, ResNet, UNet, layers
 
 pytestmark = pytest.mark.skipif(not h100.available(), reason="needs the h100 extra")
 
@@ -69,8 +69,9 @@ def test_no_activation_or_cotangent_is_written_in_float32(activation):
         (GPT(layers=2, vocabulary=1024, length=256, batch_size=32), 0.97, 1.08),
         (ResNet(depths=(2,), image_size=112), 0.86, 0.96),
         (DenseNet(depths=(4,)), 1.0, 1.05),
+        (UNet(blocks=1), 1.1, 1.1),
     ],
-    ids=["transformer", "resnet", "densenet"],
+    ids=["transformer", "resnet", "densenet", "unet"],
 )
 def test_memory_and_traffic_against_casting_by_hand(model, temp, moved):
     ours, by_hand = (
@@ -93,3 +94,9 @@ def test_loss_scaling_reads_the_gradients_at_most_once_more():
         cost(loss, params, batch, True).moved_bytes - cost(loss, params, batch, False).moved_bytes
     )
     assert extra <= 4 * sum(w.size for w in params) + 2**14  # And the scalars.
+
+
+@pytest.mark.parametrize("layout", bytes_sent.LAYOUTS)
+def test_sharding_sends_no_more_than_by_hand(layout):
+    ours, by_hand = bytes_sent.against_hand_casting(layout, width=256)
+    assert 0 < ours <= 1.01 * by_hand

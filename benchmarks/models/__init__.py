@@ -9,25 +9,34 @@ from benchmarks.models.gpt import GPT
 from benchmarks.models.llama import Llama
 from benchmarks.models.resnet import ResNet
 from benchmarks.models.revnet import RevNet
+from benchmarks.models.unet import UNet
+from benchmarks.models.variations import Experts, LoRA
 
-__all__ = ["GPT", "MODELS", "TINY", "DenseNet", "Llama", "Model", "ResNet", "RevNet"]
+__all__ = ["GPT", "MODELS", "TINY", "DenseNet", "Llama", "Model", "ResNet", "RevNet", "UNet"]
 
 MODELS: dict[str, Model] = {
     "resnet50": ResNet(),
     "densenet121": DenseNet(),
     "revnet56": RevNet(),
+    "unet": UNet(),
     "gpt": GPT(),
     "gpt-4k": GPT(batch_size=2, length=4096),
     "llama": Llama(),
+    "experts": Experts(),
+    "lora": LoRA(),
 }
 
 _IMAGES = dict(batch_size=8, image_size=32, classes=10)
-_TEXT = dict(batch_size=2, length=16, vocabulary=64, layers=2, width=32, heads=4)
+_LAYERS = dict(batch_size=2, length=16, vocabulary=64, layers=2, width=32)
+_TEXT = _LAYERS | dict(heads=4)
 TINY: dict[str, Model] = {
     "resnet50": ResNet(**_IMAGES, depths=(1, 1), width=8),
     "densenet121": DenseNet(**_IMAGES, depths=(2, 1), growth=4),
     "revnet56": RevNet(**_IMAGES, depths=(3,), widths=(8,)),
+    "unet": UNet(**_IMAGES, blocks=1, width=8, groups=2),
     "gpt": GPT(**_TEXT),
     "gpt-4k": GPT(**_TEXT | dict(length=64, layers=1)),
     "llama": Llama(**_TEXT, kv_heads=2, hidden=88),
+    "experts": Experts(**_LAYERS),
+    "lora": LoRA(**_LAYERS),
 }

@@ -1,9 +1,12 @@
 """A GPT of GPT-2 small's size, with its layers unrolled and an output layer of its own."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from benchmarks.models.base import TextModel
 from benchmarks.models.layers import (
@@ -15,16 +18,24 @@ from benchmarks.models.layers import (
     embed,
     layer_norm,
     linear,
+    masked_attention,
 )
 
 
-def block(params: Tree, x: jax.Array, dtype: DType, heads: int, kernel: str | None) -> jax.Array:
+def block(
+    params: Tree, x: jax.Array, dtype: DType, heads: int, attend: Callable[..., jax.Array]
+) -> jax.Array:
     y = layer_norm(params["attention_norm"], x, dtype)
     q, k, v = (dense(params[name], y, dtype).reshape(*x.shape[:2], heads, -1) for name in "qkv")
-    y = causal_attention(q, k, v, kernel).reshape(x.shape)
+    y = attend(q, k, v).reshape(x.shape)
     x = x + dense(params["out"], y, dtype)
     y = jax.nn.gelu(dense(params["up"], layer_norm(params["mlp_norm"], x, dtype), dtype))
     return x + dense(params["down"], y, dtype)
+
+
+@functools.cache
+def _attention(kernel: str | None) -> Callable[..., jax.Array]:
+    return functools.partial(causal_attention, kernel=kernel)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -61,5 +72,29 @@ class GPT(TextModel):
         x = embed(params["tokens"], inputs, dtype)
         x = x + embed(params["positions"], jnp.arange(self.length), dtype)
         for layer in params["layers"]:
-            x = call(layer, x, dtype, self.heads, self.kernel)
+            x = call(layer, x, dtype, self.heads, _attention(self.kernel))
         return linear(params["head"], layer_norm(params["norm"], x, dtype), dtype), []
+
+    def generate(
+        self, params: Tree, token: jax.Array, steps: int, dtype: DType = None
+    ) -> jax.Array:
+        """Greedy tokens, from a cache of `length` positions that starts empty."""
+
+        def step(state: Tree, position: jax.Array) -> tuple[Tree, jax.Array]:
+            (caches, token), updated = state, []
+
+            def attend(cache: Tree, q: jax.Array, *new: jax.Array) -> jax.Array:
+                pairs = zip(cache, new, strict=True)
+                updated.append([lax.dynamic_update_slice_in_dim(*p, position, 1) for p in pairs])
+                return masked_attention(q, *updated[-1], jnp.arange(self.length) <= position)
+
+            x = embed(params["tokens"], token, dtype) + embed(
+                params["positions"], position[None], dtype
+            )
+            for layer, cache in zip(params["layers"], caches, strict=True):
+                x = block(layer, x, dtype, self.heads, functools.partial(attend, cache))
+            token = linear(params["head"], layer_norm(params["norm"], x, dtype), dtype).argmax(-1)
+            return (updated, token), token
+
+        empty = jnp.zeros((len(token), self.length, self.heads, self.width // self.heads), dtype)
+        return lax.scan(step, ([[empty] * 2] * self.layers, token), jnp.arange(steps))[1]

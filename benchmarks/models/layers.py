@@ -115,6 +115,12 @@ def layer_norm(params: Tree, x: jax.Array, dtype: DType) -> jax.Array:
     return _normalize(params, x, mean[..., None], variance[..., None], dtype)
 
 
+def group_norm(params: Tree, x: jax.Array, groups: int, dtype: DType) -> jax.Array:
+    moments = _moments(x.reshape(*x.shape[:-1], groups, -1), (1, 2, 4))
+    mean, variance = (jnp.repeat(m, x.shape[-1] // groups, 1)[:, None, None] for m in moments)
+    return _normalize(params, x, mean, variance, dtype)
+
+
 def rms_norm(scale: jax.Array, x: jax.Array, dtype: DType) -> jax.Array:
     squares = jnp.square(x.astype(jnp.float32)).mean(-1, keepdims=True)
     y = x * (lax.rsqrt(squares + EPSILON) * scale)

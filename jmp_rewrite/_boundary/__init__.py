@@ -1,6 +1,6 @@
 """The crossing between Python arguments and flat arrays, for `autocast` and `scaled` alike."""
 
-from jmp_rewrite._boundary.tracing import Traced, trace
+from jmp_rewrite._boundary.tracing import Traced, is_half, trace
 from jmp_rewrite._boundary.wrapping import check_callable, unwrap, wrap
 
-__all__ = ["Traced", "check_callable", "trace", "unwrap", "wrap"]
+__all__ = ["Traced", "check_callable", "is_half", "trace", "unwrap", "wrap"]

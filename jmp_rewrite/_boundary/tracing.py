@@ -25,10 +25,12 @@ def trace(
     kwargs: Mapping[str, Any],
     *,
     abstract: bool = False,
+    widen: bool = False,
 ) -> Traced:
     """Traces `fun` over the arrays among its arguments. Other leaves pass through, in and out.
 
-    With `abstract`, a `jax.ShapeDtypeStruct` stands for an array.
+    With `abstract`, a `jax.ShapeDtypeStruct` stands for an array. With `widen`, half arguments
+    are traced as float32.
     """
     name = jax.api_util.debug_info("jmp_rewrite", fun, (), {}).func_src_info
     modules, call = nnx_state.detach((fun, tuple(args), dict(kwargs)))
@@ -56,10 +58,14 @@ def trace(
 
     names = tuple(_argument_name(paths_and_leaves[i][0]) for i in traced)
     inputs = [leaves[i] for i in traced]
-    jaxpr, consts = _compat.trace_flat(
-        flat_fun, [jax.typeof(x) for x in inputs], DebugInfo("jmp_rewrite", name, names, None)
-    )
+    avals = [jax.typeof(x) for x in inputs]
+    avals = [a.update(dtype=np.dtype("float32")) if widen and is_half(a) else a for a in avals]
+    jaxpr, consts = _compat.trace_flat(flat_fun, avals, DebugInfo("jmp_rewrite", name, names, None))
     return Traced(jaxpr, consts + inputs, len(consts), finish)
+
+
+def is_half(x: Any) -> bool:
+    return getattr(x, "dtype", None) in (jnp.bfloat16, jnp.float16)
 
 
 def _is_traced(leaf: Any, abstract: bool) -> bool:

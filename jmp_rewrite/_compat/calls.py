@@ -47,6 +47,7 @@ class Call(NamedTuple):
     carried: Sequence[int] = ()  # Operands that are loop state. Their results come first.
     summed: Sequence[int] = ()  # Operands whose gradient is a sum over iterations or devices.
     repeats: int = 1  # How often the body runs, where that is known.
+    transposable: bool = True  # Otherwise, as for a `while_loop`, no gradient passes through it.
     rule_by_jax: bool = False  # A custom derivative that is JAX's own, such as relu's.
     rule_sees_zeros: bool = False  # A custom rule that is told which operands are perturbed.
     closed_over: int = 0  # How many leading operands a custom rule is not given.
@@ -160,7 +161,9 @@ def _while(eqn: JaxprEqn) -> Call:
         Branch(cond, [*range(body_start), *carry], returns=False),
         Branch(body, range(body_start, len(eqn.invars))),
     ]
-    return Call(Kind.LOOP, branches, bind, carried=carry, summed=range(carry.start))
+    return Call(
+        Kind.LOOP, branches, bind, carried=carry, summed=range(carry.start), transposable=False
+    )
 
 
 def _cond(eqn: JaxprEqn) -> Call:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import jax
-from jax._src import ad_util, config, core, util
+from jax._src import ad_util, config, core, effects, util
 from jax._src.interpreters import ad, batching, mlir
 from jax._src.interpreters import partial_eval as pe
 from jax.extend import linear_util
@@ -75,6 +75,22 @@ def constants_as_inputs(jaxpr: Jaxpr) -> Jaxpr:
 def batch_body(body: Body, axis: Any, dims: Sequence[int | None]) -> tuple[Body, Sequence[Any]]:
     """A closed jaxpr under a batching rule's axis, and where its outputs have that axis."""
     return batching.batch_jaxpr2(body, axis, tuple(dims))
+
+
+def jvp_of_nonzeros(
+    fun: Callable[..., Sequence[Any]], primals: Sequence[Any], tangents: Sequence[Any]
+) -> tuple[list[Any], list[Any]]:
+    """`jax.jvp`, with `None` for each tangent that is known to be zero, in and out."""
+    body = trace_body(fun, list(map(jax.typeof, primals)))
+    derived, nonzero = ad.jvp_jaxpr(body, [t is not None for t in tangents], False)
+    results = iter(eval_jaxpr(derived, *primals, *(t for t in tangents if t is not None)))
+    return [next(results) for _ in nonzero], [next(results) if n else None for n in nonzero]
+
+
+def fits_a_custom_rule(jaxpr: Jaxpr) -> bool:
+    """Whether JAX lets a function with a custom derivative have these inputs and effects."""
+    refused = effects.custom_derivatives_allowed_effects.filter_not_in(jaxpr.effects)
+    return not refused and all(is_array(v.aval) for v in (*jaxpr.invars, *jaxpr.outvars))
 
 
 def eval_jaxpr(body: Body, *inputs: Any) -> list[Any]:

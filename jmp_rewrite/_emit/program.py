@@ -14,7 +14,7 @@ from jmp_rewrite._emit.values import Values
 from jmp_rewrite._ir.graph import FLOAT32, Builder, Function, Graph, Node, Value, memoized
 from jmp_rewrite._ir.reasons import Note, Reason
 from jmp_rewrite._kernels import products
-from jmp_rewrite._kernels.casts import cast, saturating_cast_p
+from jmp_rewrite._kernels.casts import add_in_half, cast, saturating_cast_p, sent_in_half
 from jmp_rewrite._plan.plan import Formats, Plan, Step, Store
 from jmp_rewrite._plan.rules import Format
 
@@ -101,6 +101,11 @@ def _add_op(
         changes |= _call(step, plans_derivative)
     elif step.is_half_product:
         changes |= _product(step)
+    elif step.note.reason is Reason.EPILOGUE:
+        changes["primitive"] = Function(node.name, add_in_half)
+    elif step.sent:
+        send = functools.partial(sent_in_half, node.primitive, half=step.sent.dtype)
+        changes["primitive"] = Function(node.name, send)
     elif format := next(filter(None, step.results), None):
         changes["params"] = {**node.params, **_params_in(node, format.dtype)}
     return builder.copy(node, operands, list(map(_aval, node.outputs, step.results)), **changes)

@@ -59,7 +59,9 @@ class Subject:
         return cls(fun, given, wraps=False)
 
     def with_policy(self, policy: Policy) -> "Subject":
-        return dataclasses.replace(self, given=Autocast(None, policy, self.given.warned))
+        return dataclasses.replace(
+            self, given=dataclasses.replace(self.given, dtype=None, policy=policy)
+        )
 
     def look(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], abstract: bool = False
@@ -84,15 +86,17 @@ class Subject:
     def reference(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
         """The same function with the rewrite off."""
         with _switches.full_precision():
-            return Program(_boundary.trace(self.fun, args, kwargs), Policy(dtype="float32"))
+            return Program(_boundary.trace(self._whole(), args, kwargs), Policy(dtype="float32"))
+
+    def _whole(self) -> Callable[..., Any]:
+        return _boundary.wrap(self.fun, self.given) if self.wraps else self.fun
 
     def _trace(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], abstract: bool
     ) -> tuple[Program, bool]:
         found = Inspection(self.given)
-        fun = _boundary.wrap(self.fun, self.given) if self.wraps else self.fun
         with contextlib.nullcontext() if self.wraps else inspection(found):
-            traced = _boundary.trace(fun, args, kwargs, abstract=abstract)
+            traced = _boundary.trace(self._whole(), args, kwargs, abstract=abstract)
         policy = (
             self.given.resolved_policy() if self.wraps else next(iter(found.policies), Policy())
         )

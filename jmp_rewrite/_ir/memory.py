@@ -1,7 +1,7 @@
 """The memory model: which values XLA writes out, and which live only inside a fused kernel.
 
-Elementwise ops merge into their readers' kernels. A library call or a nested call with products
-ends a *stage*: no kernel spans two of them.
+Elementwise ops merge into their readers' kernels. No kernel spans two *stages*. A library call
+ends one, and so does a reduction across rows, as in a batch norm or a group norm.
 """
 
 from collections import defaultdict
@@ -35,12 +35,22 @@ def viewed(value: Value) -> Value:
     return value
 
 
+def _ends_a_stage(node: Node) -> bool:
+    if (
+        node.op.cost is Cost.REDUCTION
+        and (axes := node.params.get("axes"))
+        and node.name != "pvary"
+    ):
+        return bool(min(axes) < len(node.inputs[0].shape) - len(axes))
+    return reads_from_memory(node)
+
+
 def stages(nodes: Sequence[Node]) -> Mapping[Value, int]:
     """How many stages must end before each value exists."""
     stage: dict[Value, int] = defaultdict(int)
     for node in nodes:
         ready = max([stage[v] for v in node.inputs], default=0)
-        stage.update(dict.fromkeys(node.outputs, ready + reads_from_memory(node)))
+        stage.update(dict.fromkeys(node.outputs, ready + _ends_a_stage(node)))
     return stage
 
 

@@ -56,6 +56,8 @@ class Reason(enum.Enum):
     ONLY_PRODUCTS = "stored in half: only products read it"
     ONLY_SUMMED = "stored in half: only products read it, directly or through sums"
     INPUTS_WERE_HALF = "stored in half: its full-size inputs were"
+    EPILOGUE = "added in half, so that it can be part of the convolution's kernel"
+    SENT = "sent between devices in half"
     SHARED_SUM = "a sum of two half values with several readers, stored in half"
 
     # The backward pass.

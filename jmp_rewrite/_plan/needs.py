@@ -59,6 +59,11 @@ class Need(NamedTuple):
         return Need(self.level, self.why, at_full_scale=True)
 
     @property
+    def allows_a_rounded_term(self) -> bool:
+        """Whether one term of a stream may be rounded, although the stream itself may not."""
+        return self._replace(level=Level.TOLERANT).allows_rounding and self.level <= Level.DILUTED
+
+    @property
     def allows_rounding(self) -> bool:
         return (
             self.level is Level.TOLERANT and not self.float32_result and not self.float32_operands

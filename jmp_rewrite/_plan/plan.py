@@ -4,10 +4,12 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+import jax
+
 from jmp_rewrite._compat import Kind
 from jmp_rewrite._ir import products
 from jmp_rewrite._ir.graph import Graph, Node, Value, memoized
-from jmp_rewrite._ir.ops import OpClass
+from jmp_rewrite._ir.ops import Family, OpClass
 from jmp_rewrite._ir.reasons import Note, Reason
 from jmp_rewrite._plan import facts, needs, uses
 from jmp_rewrite._plan.facts import Analysis, Fact, Origin, Rounded
@@ -48,6 +50,7 @@ class Step(NamedTuple):
     results: Formats  # As the op returns them.
     stores: tuple[Store | None, ...] = ()
     gradients: Formats = ()  # What a half product's backward products return, for each operand.
+    sent: Format | None = None  # A collective's values travel in it, and its gradients do not.
     linear: bool = False  # A product of tangents in a custom rule, which JAX will transpose.
     bodies: tuple["Plan", ...] = ()
     context: Context | None = None  # Of a custom derivative's function.
@@ -101,6 +104,7 @@ class _Planner:
     def __init__(self, analysis: Analysis, context: Context) -> None:
         self.analysis, self.rules, self.half = analysis, context.rules, context.rules.half
         self.uses = uses.find_uses(analysis, context.out_uses)
+        self.epilogues: set[Value] = set()
         self.formats = dict(zip(analysis.graph.inputs, context.in_formats, strict=True))
 
     def step(self, node: Node) -> Step:
@@ -133,8 +137,18 @@ class _Planner:
                 )
             case OpClass.CLEAR if self._follows_its_operands(node):
                 return in_half
+            case OpClass.CLEAR | OpClass.DENY if not denied and self._carries_half(node):
+                if (
+                    self.rules.has_narrow_range
+                    and not self.analysis.fact(node.inputs[0]).is_activation
+                ):
+                    return as_traced._replace(note=Note(Reason.SENT), sent=self.half)
+                return in_half._replace(note=Note(Reason.SENT))
             case OpClass.INFER if node.op.takes_half:
                 return self._kernel(node)
+            case OpClass.INFER if self._is_an_epilogue(node):
+                operands = tuple(map(self.formats.get, node.inputs))
+                return in_half._replace(note=Note(Reason.EPILOGUE), operands=operands)
             case OpClass.INFER if self._is_shared_sum_of_halves(node):
                 return in_half._replace(note=Note(Reason.SHARED_SUM))
         if op_class is None or denied or node.is_product:
@@ -157,9 +171,43 @@ class _Planner:
         use = self.uses.of(node.outputs[0])
         if not self.rules.guards or not products.can_return_float32(node):
             return None
+        if (
+            self._may_be_all_reduced(node)
+            and use.need.allows_a_rounded_term
+            and use.need.why is not Reason.EXPONENT
+        ):
+            return None
         if use.only_joins_a_stream:
             return Reason.JOINS_STREAM
         return needs.why_float32_result(self.analysis, use.need) if use != uses.UNUSED else None
+
+    def _may_be_all_reduced(self, node: Node) -> bool:
+        """Whether sharding may send a layer's result between devices, and bfloat16 can hold it."""
+        meshes = jax.sharding.get_abstract_mesh(), node.outputs[0].aval.sharding.mesh
+        sizes = (
+            size for m in meshes for name, size in m.shape.items() if name not in m.manual_axes
+        )
+        return not self.rules.has_narrow_range and any(size > 1 for size in sizes)
+
+    def _carries_half(self, node: Node) -> bool:
+        """Whether a collective sends what its readers would round, or what a product just has."""
+        if not (node.op.collective or node.name == "pvary") or not all(
+            v.is_float32 for v in node.inputs
+        ):
+            return False
+        found = [self.uses.of(v) for v in node.outputs]
+        if node.op.collective and node.op.family is Family.MOVE:
+            return all(use.only_products for use in found)
+        if self.rules.has_narrow_range:  # The rest are sums, in one pass or the other.
+            return False
+        made = [self.analysis.fact(v) for v in node.inputs]
+        if node.name == "pvary":
+            source = node.inputs[0].node
+            is_computed = source is not None and source.op.family is not Family.MOVE
+            return found[0].only_products and (made[0].is_activation or is_computed)
+        return all(fact.rounded is not Rounded.NO for fact in made) and all(
+            use.need.allows_a_rounded_term for use in found
+        )
 
     def _sums_a_batch(self, node: Node, operand: int) -> bool:
         """Whether an operand is a weight, whose gradient could overflow float16.
@@ -183,6 +231,27 @@ class _Planner:
         half = result.is_float32 and self.uses.of(result).only_products
         return Step(node, Note(Reason.KERNEL), operands, (self.half if half else None,))
 
+    def _is_an_epilogue(self, node: Node) -> bool:
+        """Whether a sum follows a convolution, and is then stored in half.
+
+        cuDNN adds half terms to its float32 accumulator, and saves a pass over the result.
+        """
+        if node.name != "add" or self.rules.has_narrow_range or not node.outputs[0].is_float32:
+            return False
+        graph, full_size = self.analysis.graph, self.analysis.full_size_operands(node)
+        follows = any(
+            graph.only_reader(v) and (v.made_by("conv_general_dilated") or v in self.epilogues)
+            for v in full_size
+        )
+        if not follows or not all(map(self._is_half, full_size)):
+            return False
+        (last,) = node.outputs
+        while (reader := graph.only_reader(last)) and reader.name == "add" and not reader.kept:
+            (last,) = reader.outputs
+        if self._store(last, False):
+            self.epilogues.update(node.outputs)
+        return node.outputs[0] in self.epilogues
+
     def _is_shared_sum_of_halves(self, node: Node) -> bool:
         """One half addition rounds like a float32 one, and can be part of a product's kernel."""
         if node.name != "add" or not all(map(self._is_half, node.inputs)):
@@ -201,6 +270,8 @@ class _Planner:
     def _follows_its_operands(self, node: Node) -> bool:
         if not any(map(self._is_half, node.inputs)) or uses.may_repeat(node):
             return False
+        if node.op.updates_in_place and self.uses.of(node.outputs[0]).only_products:
+            return self._is_half(node.inputs[0]) and uses.moves_exactly(self.analysis, node)
         return uses.moves_exactly(self.analysis, node) and all(
             self._is_half(v) or self.analysis.fact(v).origin is Origin.EXACT
             for v in node.inputs
@@ -214,10 +285,7 @@ class _Planner:
         if call.kind is Kind.CUSTOM_JVP and not node.holds_products:  # An activation.
             step = Step(node, note, (None,) * len(node.inputs), (None,) * len(node.outputs))
             return step if node.kept else self._with_stores(step, False)
-        operands = tuple(
-            None if i in call.carried or i in call.summed else self.formats.get(v)
-            for i, v in enumerate(node.inputs)
-        )
+        operands = tuple(self._passed(node, i) for i in range(len(node.inputs)))
         contexts = [
             Context(
                 self.rules,
@@ -231,13 +299,32 @@ class _Planner:
         ]
         bodies = tuple(map(plan, node.bodies, contexts))
         returning = [body for body, b in zip(bodies, call.branches, strict=True) if b.returns]
-        results = tuple(
-            self.half if i >= len(call.carried) and _all_return_half(returning, i) else None
-            for i in range(len(node.outputs))
+        results = tuple(operands[i] for i in call.carried) + tuple(
+            self.half if _all_return_half(returning, i) else None
+            for i in range(len(call.carried), len(node.outputs))
         )
         context = None if call.bind else contexts[0]
         step = Step(node, note, operands, results, bodies=bodies, context=context)
         return step if node.kept else self._with_stores(step, False)
+
+    def _passed(self, node: Node, i: int) -> Format | None:
+        """The format in which a call takes an operand."""
+        call, value, use = node.call, node.inputs[i], self.uses.call_operands[node][i]
+        assert call is not None
+        if i not in call.carried and i not in call.summed:
+            return self.formats.get(value)
+        if self.rules.sums_gradients_in(call) or not value.is_float32:
+            return None
+        if use.only_products_or_lookups and (
+            use.readers.product or self._is_a_small_table(node, i)
+        ):
+            return self.half  # Cast once, before the loop.
+        return None if i in call.carried else self.formats.get(value)
+
+    def _is_a_small_table(self, loop: Node, i: int) -> bool:
+        """A loop holds in half what `cast_inputs` would, unless that copy would be its largest."""
+        pairs = zip(loop.inputs, self.uses.call_operands[loop], strict=True)
+        return any(use.only_products and v.size >= loop.inputs[i].size for v, use in pairs)
 
     def _with_stores(self, step: Step, denied: bool) -> Step:
         """Rounds float32 results where that is safe and keeps them out of memory as float32."""

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jmp_rewrite._compat import Call, Kind
 from jmp_rewrite._ir.graph import Node
 from jmp_rewrite._ir.ops import OpClass
 from jmp_rewrite._ir.products import asked_precision
@@ -31,11 +32,15 @@ class Rules(NamedTuple):
     half: Format
     overrides: tuple[tuple[str, str], ...] = ()
     guards: bool = True
+    differentiated: bool = True  # Otherwise no gradient is ever summed through a loop.
     fusing: Any = None  # How to fuse a custom rule, which is traced late.
 
     @property
     def has_narrow_range(self) -> bool:
         return self.half.dtype == np.float16
+
+    def sums_gradients_in(self, call: Call) -> bool:
+        return call.transposable and (self.differentiated or call.kind is not Kind.LOOP)
 
     def override(self, node: Node) -> OpClass | None:
         name = _OWN_NAMES.get(node.name, node.name)

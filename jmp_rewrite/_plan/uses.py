@@ -19,6 +19,7 @@ class Readers(NamedTuple):
 
     product: bool = False  # One with half operands.
     sum: bool = False  # One that only half products read.
+    lookup: bool = False  # A gather of an embedding's rows, whose readers tolerate rounding.
     arithmetic: bool = False
     as_traced: bool = False  # The caller, or an op that is not rewritten. Rounding gains nothing.
     stream: bool = False  # It is added to a float32 stream, perhaps after a bias or a scale.
@@ -36,9 +37,17 @@ class Use(NamedTuple):
         return self.only_products_or_sums and not self.readers.sum
 
     @property
+    def only_products_or_lookups(self) -> bool:
+        readers = self.readers
+        return Use(
+            self.need, readers._replace(product=readers.product or readers.lookup, lookup=False)
+        ).only_products
+
+    @property
     def only_products_or_sums(self) -> bool:
         readers = self.readers
-        return (readers.product or readers.sum) and not (readers.arithmetic or readers.as_traced)
+        others = readers.arithmetic or readers.as_traced or readers.lookup
+        return (readers.product or readers.sum) and not others
 
     @property
     def only_joins_a_stream(self) -> bool:
@@ -54,6 +63,7 @@ class Use(NamedTuple):
 
 UNUSED = Use()
 BY_PRODUCT = Use(needs.TOLERANT, Readers(product=True, off_stream=True))
+STORED = BY_PRODUCT.read(from_memory=True)  # By the caller, in half.
 BY_ARITHMETIC = Use(needs.TOLERANT, Readers(arithmetic=True, off_stream=True))
 _AS_TRACED = Readers(as_traced=True, off_stream=True)
 RETURNED = Use(needs.float32(Reason.RETURNED), _AS_TRACED)
@@ -70,6 +80,7 @@ def join(first: Use, second: Use) -> Use:
 class Uses(NamedTuple):
     values: Mapping[Value, Use]
     body_outputs: Mapping[Node, Sequence[tuple[Use, ...]]]  # For each branch of each call.
+    call_operands: Mapping[Node, Sequence[Use]]  # By that call alone.
     kept: Mapping[Node, Reason]  # The products whose readers need float32 operands.
 
     def of(self, value: Value) -> Use:
@@ -81,6 +92,7 @@ def find_uses(analysis: Analysis, outputs: tuple[Use, ...]) -> Uses:
     graph = analysis.graph
     values: dict[Value, Use] = {}
     body_outputs: dict[Node, Sequence[tuple[Use, ...]]] = {}
+    call_operands: dict[Node, Sequence[Use]] = {}
     kept: dict[Node, Reason] = {}
 
     def add(value: Value, use: Use) -> None:
@@ -94,6 +106,7 @@ def find_uses(analysis: Analysis, outputs: tuple[Use, ...]) -> Uses:
         results = [values.get(v, UNUSED) for v in node.outputs]
         if node.call:
             body_outputs[node], operands = _through_call(analysis, node, results)
+            call_operands[node] = operands
         else:
             result = functools.reduce(join, results) if results else UNUSED
             if reason := _why_kept(analysis, node, result):
@@ -101,7 +114,7 @@ def find_uses(analysis: Analysis, outputs: tuple[Use, ...]) -> Uses:
             operands = _through_op(analysis, node, result, node in kept)
         for v, use in zip(node.inputs, operands, strict=True):
             add(v, use)
-    return Uses(values, body_outputs, kept)
+    return Uses(values, body_outputs, call_operands, kept)
 
 
 def moves_exactly(analysis: Analysis, node: Node) -> bool:
@@ -149,6 +162,9 @@ def _readers(analysis: Analysis, node: Node, op_class: OpClass | None, use: Use)
     count, result = len(node.inputs), use.readers
     if op_class is None:
         return [_AS_TRACED] * count
+    tolerated = use.need.allows_a_rounded_term and not use.only_products
+    if op_class is OpClass.CLEAR and tolerated and _looks_up_rows(analysis, node):
+        return [Readers(lookup=True, off_stream=True)] * count
     if op_class is OpClass.CLEAR and moves_exactly(analysis, node):
         if node.op.family is Family.CLIP or node.name == "select_n" or may_repeat(node):
             # Its result is what reaches memory, so any rounding goes there.
@@ -159,6 +175,14 @@ def _readers(analysis: Analysis, node: Node, op_class: OpClass | None, use: Use)
     summed = use.only_products_or_sums and _is_sum(analysis, node)
     reader = Readers(sum=summed, arithmetic=not summed, from_memory=node.op.takes_half)
     return [_with_stream(analysis, node, i, reader, result) for i in range(count)]
+
+
+def _looks_up_rows(analysis: Analysis, node: Node) -> bool:
+    if node.name != "gather" or len((table := node.inputs[0]).shape) != 2:
+        return False
+    return (
+        node.params["slice_sizes"] == (1, table.shape[1]) and not analysis.fact(table).is_activation
+    )
 
 
 def _is_sum(analysis: Analysis, node: Node) -> bool:
@@ -193,9 +217,14 @@ def _through_call(
     stored = UNUSED.read(from_memory=memory.reads_from_memory(node))
     outputs = [join(use, stored) for use in results]
     linear = recurrences.linear_state(node) if call.kind is Kind.LOOP else set()
-    for n in range(len(call.carried)):
+    sums_gradients = analysis.rules.sums_gradients_in(call)
+
+    def keep_in_float32(n: int) -> Use:
         need = needs.exact(Reason.RECURRENCE) if n in linear else needs.float32(Reason.CARRIED)
-        outputs[n] = join(outputs[n], Use(need, _AS_TRACED))
+        return join(outputs[n], Use(need, _AS_TRACED))
+
+    for n in range(len(call.carried)) if sums_gradients else linear:
+        outputs[n] = keep_in_float32(n)
     while True:
         branch_outputs = [
             tuple(outputs) if branch.returns else (RETURNED,) for branch in call.branches
@@ -210,10 +239,16 @@ def _through_call(
                     operands[i] = join(operands[i], join(inner.of(v), stored))
         carried = [join(use, operands[i]) for use, i in zip(outputs, call.carried, strict=False)]
         if carried == outputs[: len(carried)]:
-            break
+            # State that only products read, such as a cache, can be rounded when it is written.
+            carried = [
+                use if use.only_products else keep_in_float32(n) for n, use in enumerate(carried)
+            ]
+            if carried == outputs[: len(carried)]:
+                break
         outputs[: len(carried)] = carried
     for i, use in zip(call.carried, outputs, strict=False):
         operands[i] = use  # The loop may not run at all.
     for i in (*call.carried, *call.summed):
-        operands[i] = Use(operands[i].need, BY_ARITHMETIC.readers)
+        if sums_gradients or not operands[i].only_products_or_lookups:
+            operands[i] = Use(operands[i].need, BY_ARITHMETIC.readers)
     return branch_outputs, operands

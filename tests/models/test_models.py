@@ -11,6 +11,9 @@ import jmp_rewrite as amp
 from benchmarks import steps
 from benchmarks.models import TINY
 
+# A router is float32, and a rounding can change its choices. The other GPTs differ only in size.
+ALL_HALF = [name for name in TINY if name != "experts" and not name.startswith("gpt-")]
+
 
 def parameters(model):
     # Rounding flips the ReLUs whose input is near zero, by hand too, and in so small a model the
@@ -35,7 +38,7 @@ def loss_and_gradients(model, dtype="float32"):
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [*((name, "bfloat16") for name in TINY), ("revnet56", "float16"), ("gpt", "float16")],
+    [*((name, "bfloat16") for name in ALL_HALF), ("revnet56", "float16"), ("gpt", "float16")],
 )
 def test_autocast_stays_near_float32(name, dtype):
     loss, grads = loss_and_gradients(TINY[name], dtype)
@@ -53,7 +56,7 @@ def test_recomputing_activations_keeps_the_gradients(name, change):
     assert error(loss_and_gradients(TINY[name])[1], loss_and_gradients(other)[1]) < 1e-4
 
 
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("name", ALL_HALF)
 def test_a_train_step_has_only_half_products_and_lowers_for_tpu(name):
     step = steps.build(TINY[name], "train", "autocast-bf16")
     jitted, shapes = jax.jit(step.run), step.shapes(TINY[name])
@@ -62,7 +65,7 @@ def test_a_train_step_has_only_half_products_and_lowers_for_tpu(name):
 
 
 @pytest.mark.parametrize("variant", ["by-hand", "jmp"])
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("name", ALL_HALF)
 def test_the_baselines_have_only_half_products(name, variant):
     step = steps.build(TINY[name], "apply", variant)
     assert set(products(step.run, *step.shapes(TINY[name]))) == {"bfloat16"}

@@ -246,3 +246,13 @@ def test_an_average_pool_sums_in_float32_and_joins_half_features(half, dtype):
         e for e in equations(half(lambda x: f(x)[1]), x) if e.primitive.name == "concatenate"
     )
     assert joined.outvars[0].aval.dtype == dtype
+
+
+@pytest.mark.parametrize("bias", [1.0, LOWEST])
+def test_a_bias_in_a_convolutions_kernel_stays_finite_and_sums_in_float32(bias):
+    def f(b):
+        h = lax.conv(jnp.ones((3000, 1, 2)), jnp.ones((2, 1, 1)), (1,), "SAME") + b[:, None]
+        return jnp.sum(lax.conv(h - lax.stop_gradient(h.max(0)), jnp.ones((1, 2, 1)), (1,), "SAME"))
+
+    value, gradient = jax.value_and_grad(amp.autocast(f, dtype="bf16"))(jnp.array([bias, 1.0]))
+    assert value == 0 and (gradient == 6000).all()

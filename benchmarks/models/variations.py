@@ -1,0 +1,86 @@
+"""Two variations on the GPT's feed-forward layers: a mixture of experts, and LoRA."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from benchmarks.models.base import TextModel
+from benchmarks.models.layers import DType, Initializer, Tree, cast, embed, layer_norm, linear
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _FeedForward(TextModel):
+    vocabulary: int = 4096
+    layers: int = 4
+    width: int = 1024
+
+    def layer(self, new: Initializer) -> Tree:
+        raise NotImplementedError
+
+    def branch(self, params: Tree, x: jax.Array, dtype: DType) -> jax.Array:
+        raise NotImplementedError
+
+    def build(self, new: Initializer) -> Tree:
+        return {
+            "tokens": new.normal(self.vocabulary, self.width, std=1),
+            "layers": [
+                {"norm": new.norm(self.width), **self.layer(new)} for _ in range(self.layers)
+            ],
+            "norm": new.norm(self.width),
+            "head": new.normal(self.width, self.vocabulary, std=self.width**-0.5),
+        }
+
+    def apply(
+        self, params: Tree, inputs: jax.Array, running: Tree = None, dtype: DType = None
+    ) -> tuple[jax.Array, Tree]:
+        x = embed(params["tokens"], inputs, dtype)
+        for layer in params["layers"]:
+            x = x + self.branch(layer, layer_norm(layer["norm"], x, dtype), dtype)
+        return linear(params["head"], layer_norm(params["norm"], x, dtype), dtype), []
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Experts(_FeedForward):
+    """Each expert picks its tokens. The router is float32 by hand too, as is usual."""
+
+    experts: int = 8
+
+    def layer(self, new: Initializer) -> Tree:
+        std = self.width**-0.5
+        return {
+            "router": new.normal(self.width, self.experts, std=std),
+            "up": new.normal(self.experts, self.width, 2 * self.width, std=std),
+            "down": new.normal(self.experts, 2 * self.width, self.width, std=std),
+        }
+
+    def branch(self, params: Tree, x: jax.Array, dtype: DType) -> jax.Array:
+        tokens = x.reshape(-1, self.width)
+        scores = jax.nn.softmax(linear(params["router"], tokens, jnp.float32))
+        gates, chosen = lax.top_k(scores.T, 2 * len(tokens) // self.experts)
+        up, down, gates = cast(x.dtype, params["up"], params["down"], gates)
+        y = jax.nn.gelu(tokens[chosen] @ up) @ down * gates[..., None]
+        return jnp.zeros_like(tokens).at[chosen].add(y).reshape(x.shape)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LoRA(_FeedForward):
+    rank: int = 16
+
+    def layer(self, new: Initializer) -> Tree:
+        def adapted(inputs: int, outputs: int) -> Tree:
+            shapes = dict(frozen=(inputs, outputs), a=(inputs, self.rank), b=(self.rank, outputs))
+            return {name: new.normal(*shape, std=inputs**-0.5) for name, shape in shapes.items()}
+
+        return {
+            "up": adapted(self.width, 4 * self.width),
+            "down": adapted(4 * self.width, self.width),
+        }
+
+    def branch(self, params: Tree, x: jax.Array, dtype: DType) -> jax.Array:
+        def adapted(params: Tree, x: jax.Array) -> jax.Array:
+            update = linear(params["b"], linear(params["a"], x, dtype), dtype)
+            return linear(lax.stop_gradient(params["frozen"]), x, dtype) + 2 * update
+
+        return adapted(params["down"], jax.nn.gelu(adapted(params["up"], x)))

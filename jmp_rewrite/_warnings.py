@@ -1,0 +1,48 @@
+"""What a rewrite did not do that the user would expect of it."""
+
+from jmp_rewrite._ir.graph import Graph
+from jmp_rewrite._ir.products import asked_precision
+from jmp_rewrite._ir.reasons import Reason
+from jmp_rewrite._plan.plan import Plan
+from jmp_rewrite._policy import Policy
+
+
+def about_products(planned: Plan) -> list[str]:
+    steps = planned.walk()
+    warnings = [
+        f"autocast does not enter {step.node.name}, so the products in it run as written. If that "
+        "is as it should be, put the call inside full_precision()."
+        for step in steps
+        if not step.node.call
+        and not step.node.kept
+        and any(map(_has_float32_product, step.node.bodies))
+    ]
+    products = [step for step in steps if step.node.is_product]
+    reasons = dict.fromkeys(step.note.reason for step in products)
+    expected = Reason.INNER_AUTOCAST in reasons or reasons.keys() <= {Reason.GEOMETRY}
+    if not expected and not any(
+        step.node.holds_products and any(step.operands) and not step.bodies for step in steps
+    ):
+        warnings.append(
+            f"autocast rewrote none of this function's products: "
+            f"{'; '.join(reason.value for reason in reasons)}. "
+            "explain(fun)(*args) gives each one's source line."
+        )
+    return warnings
+
+
+def about_attention(graph: Graph, policy: Policy) -> list[str]:
+    if policy.attention in ("auto", "off"):
+        return []
+    fusions = (node.site.fusion for node in graph.walk() if node.site and node.site.fusion)
+    return [
+        f"attention={policy.attention!r} leaves an attention as written: {fusion.reason}. "
+        "explain(fun)(*args).fusions gives its source line."
+        for fusion in fusions
+        if fusion.kind == "attention" and not fusion.kernel
+    ]
+
+
+def _has_float32_product(graph: Graph) -> bool:
+    products = (node for node in graph.walk() if node.is_product)
+    return any(node.inputs[0].is_float32 and not asked_precision(node) for node in products)

@@ -1,0 +1,228 @@
+"""Weights and caches that are held in half."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from helpers import HALVES, TOLERANCE, as_planned, equations, error, normal
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jmp_rewrite as amp
+
+W, X = normal(0, 16, 16, scale=0.25), normal(1, 8, 16)
+PARAMS = {"table": W.T, "kernel": W, "bias": W[0], "scale": W[1], "frequencies": W[2]}
+
+
+def dtypes(tree):
+    return jax.tree.map(lambda x: x.dtype.name, tree)
+
+
+def model(p, x):
+    h = jnp.tanh(x + p["table"][jnp.arange(8)]) @ p["kernel"] + p["bias"]
+    return jax.nn.standardize(h) * p["scale"] + jnp.sin(1000 * x[:, :1] * p["frequencies"])
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("wrap", [lambda f, _: f, lambda f, d: jax.jit(amp.autocast(f, dtype=d))])
+def test_only_what_is_rounded_anyway_is_cast(dtype, wrap):
+    params, x = amp.cast_inputs(wrap(model, dtype), dtype=dtype)(PARAMS, X)
+    assert dtypes(params) == dict.fromkeys(PARAMS, "float32") | {"kernel": dtype, "table": dtype}
+    actual = as_planned(amp.autocast(model, dtype=dtype, half_inputs=True))(params, x)
+    assert actual.dtype == jnp.float32 and error(actual, model(PARAMS, X)) < TOLERANCE[dtype]
+
+
+def test_a_kept_products_weight_stays_and_so_does_everything_in_float32():
+    kept = amp.Policy(dtype="bf16", keep_float32="*/dot_general:0")
+    for options in (dict(policy=kept), dict(dtype="float32")):
+        assert set(dtypes(amp.cast_inputs(model, **options)(PARAMS, X)[0]).values()) == {"float32"}
+
+
+def test_shapes_are_enough_and_shardings_are_kept():
+    sharding = NamedSharding(jax.make_mesh((4,), ("d",), (AxisType.Auto,)), P("d"))
+    cast = amp.cast_inputs(lambda w, b: jnp.tanh(X) @ w + b[0], dtype="bf16")
+    for w in (
+        jax.device_put(W, sharding),
+        jax.ShapeDtypeStruct(W.shape, W.dtype, sharding=sharding),
+    ):
+        kernel, bias = cast(w, w if isinstance(w, jax.ShapeDtypeStruct) else w + 1)
+        assert (kernel.dtype, kernel.sharding, bias.dtype) == ("bfloat16", sharding, "float32")
+
+
+TOKENS = normal(2, 2, 6, 32)
+
+
+def linen_decoder():
+    layer = nn.MultiHeadDotProductAttention(2, decode=True)
+    variables = layer.init(jax.random.key(0), TOKENS)
+
+    def decode(params, cache, token):
+        out, new = layer.apply({"params": params, "cache": cache}, token, mutable=["cache"])
+        return out, new["cache"]
+
+    return decode, variables["params"], variables["cache"]
+
+
+def nnx_decoder():
+    layer = nnx.MultiHeadAttention(2, 32, decode=True, rngs=nnx.Rngs(0))
+    layer.init_cache(TOKENS.shape)
+    structure, *state = nnx.split(layer, nnx.Param, nnx.Cache)
+
+    def decode(params, cache, token):
+        layer = nnx.merge(structure, params, cache, copy=True)
+        return layer(token), nnx.state(layer, nnx.Cache)
+
+    return decode, *state
+
+
+@pytest.mark.parametrize("stored", HALVES)
+@pytest.mark.parametrize("decoder", [linen_decoder, nnx_decoder])
+def test_a_cache_stays_half_from_step_to_step(decoder, stored):
+    def run(step, params, cache):
+        outputs = []
+        for i in range(6):
+            out, new = step(params, cache, TOKENS[:, i : i + 1])
+            assert dtypes(new) == dtypes(cache)
+            cache = new
+            outputs.append(out)
+        return outputs
+
+    decode, *state = decoder()
+    params, cache, _ = amp.cast_inputs(decode, dtype=stored)(*state, TOKENS[:, :1])
+    assert {x.dtype.name for x in jax.tree.leaves(cache) if x.ndim} == {stored}
+    step = as_planned(amp.autocast(decode, dtype="bf16", half_inputs=True))
+    assert error(run(step, params, cache), run(jax.jit(decode), *state)) < TOLERANCE["bfloat16"]
+
+
+def test_an_nnx_module_keeps_its_half_cache():
+    layer = nnx.MultiHeadAttention(2, 32, decode=True, rngs=nnx.Rngs(0))
+    layer.init_cache(TOKENS.shape)
+    call = lambda layer, x: layer(x)
+    half, _ = amp.cast_inputs(call, dtype="f16")(layer, TOKENS[:, :1])
+    step = amp.autocast(call, dtype="f16", half_inputs=True)
+    for token in jnp.split(TOKENS[:, :2], 2, 1):
+        assert error(step(half, token), layer(token)) < TOLERANCE["float16"]
+    assert half.cached_key[...].dtype == "float16" and half.cache_index[...] == 2
+
+
+def write(cache, x):
+    cache = lax.dynamic_update_slice(cache, x[:1] @ W, (1, 0))
+    return cache, cache @ W
+
+
+def test_a_half_cache_is_never_widened():
+    step = amp.autocast(write, dtype="bf16", half_inputs=True)
+    found = equations(step, X.astype("bfloat16"), X[:2])
+    (update,) = (e for e in found if e.primitive.name == "dynamic_update_slice")
+    assert update.outvars[0].aval.dtype == "bfloat16"
+    assert update.outvars[0] in [e.invars[0] for e in found if e.primitive.name == "dot_general"]
+
+
+def test_half_inputs_hold_when_the_rewrite_is_off():
+    step, cache = amp.autocast(write, dtype="bf16", half_inputs=True), X.astype("bfloat16")
+    with amp.policy_scope("float32"):
+        new, out = step(cache, X)
+    assert (new.dtype, out.dtype) == ("bfloat16", "float32")
+    assert error(out, write(cache.astype("float32"), X)[1]) < 1e-6
+    assert 0 < amp.diagnose(step)(cache, X).error < TOLERANCE["bfloat16"]
+
+
+def test_a_dtype_error_points_to_the_flag_only_if_it_would_help():
+    with pytest.raises(TypeError, match="half_inputs=True"):
+        amp.autocast(write, dtype="bf16")(X.astype("bfloat16"), X)
+    with pytest.raises(TypeError) as raised:
+        amp.autocast(lambda x: x @ x, dtype="bf16")(X.astype("bfloat16"))
+    assert "half_inputs" not in str(getattr(raised.value, "__notes__", ""))
+
+
+@pytest.mark.parametrize("stored", HALVES)
+def test_an_adapter_trains_over_a_half_base_whose_gradient_is_half(stored):
+    def loss(adapter, base):
+        h = lax.conv(X[None], base["conv"], (1,), "SAME")[0] * base["scale"]
+        return jnp.mean((h @ base["dense"] + h @ adapter) ** 2)
+
+    base = {"conv": normal(3, 8, 8, 3), "dense": W, "scale": W[0]}
+    base = jax.tree.map(lambda x: x.astype(stored), base)
+    actual = jax.grad(amp.autocast(loss, dtype="bf16", half_inputs=True), (0, 1))(W, base)
+    assert dtypes(actual) == dtypes((W, base))
+    expected = jax.grad(loss, (0, 1))(W, jax.tree.map(jnp.float32, base))
+    assert error(actual, expected) < TOLERANCE["bfloat16"]
+
+
+LOOPS = {
+    "scan": lambda body, state: lax.scan(lambda s, i: (body(i, s), None), state, jnp.arange(8))[0],
+    "fori_loop": lambda body, state: lax.fori_loop(0, 8, body, state),
+    "while_loop": lambda body, state: lax.fori_loop(0, jnp.abs(8), body, state),
+}
+
+
+def generate(loop, weights, x):
+    def layer(x, per_layer, position):
+        w, cache = per_layer
+        cache = cache.at[position].set(jnp.tanh(x @ w))
+        return x + jax.nn.softmax(cache @ x) @ cache, cache
+
+    def token(position, state):
+        x, caches, total = state
+        x, caches = lax.scan(lambda x, p: layer(x, p, position), x, (weights, caches))
+        return jax.nn.standardize(x), caches, total + x
+
+    return LOOPS[loop](token, (x, jnp.zeros((3, 8, 16)), x))[2]
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_loop_holds_its_weights_and_cache_in_half_and_its_sums_in_float32(loop):
+    f, args = lambda *a: generate(loop, *a), (normal(3, 3, 16, 16, scale=0.1), X[0])
+    half = amp.autocast(f, dtype="f16")
+    outer = next(e for e in equations(half, *args) if e.primitive.name in ("scan", "while"))
+    held = {(v.aval.shape, v.aval.dtype.name) for v in outer.invars if v.aval.dtype.kind == "f"}
+    assert held == {((3, 16, 16), "float16"), ((3, 8, 16), "float16"), ((16,), "float32")}
+    assert error(as_planned(half)(*args), f(*args)) < TOLERANCE["float16"]
+    assert error(jax.jvp(half, args, args), jax.jvp(f, args, args)) < 2e-2
+
+
+@pytest.mark.parametrize("inner", [lambda f: f, jax.jit])
+def test_a_long_loop_still_sums_gradients_in_float32(inner):
+    def f(w, cache):
+        step = lambda s, x: ((s[0].at[0].set(x), s[1] + jnp.tanh(x @ w @ s[0].T).sum()), None)
+        return lax.scan(step, (cache, 0.0), 0.1 + normal(4, 2000, 16) / 100)[0][1]
+
+    actual = as_planned(jax.grad(inner(amp.autocast(f, dtype="bf16")), (0, 1)))(W, X)
+    for a, e in zip(actual, jax.grad(f, (0, 1))(W, X), strict=True):
+        assert error(a, e) < 2e-2
+
+
+def test_a_carry_that_is_returned_is_not_rounded():
+    f = lambda cache: lax.scan(lambda c, _: (c, c @ W), cache, length=2)
+    np.testing.assert_array_equal(as_planned(amp.autocast(f, dtype="bf16"))(X)[0], X)
+
+
+COLLECTIVES = {
+    "all_gather": lambda w: lax.all_gather(w, "d", tiled=True),
+    "all_to_all": lambda w: lax.all_to_all(jnp.concatenate([w] * 4), "d", 0, 0, tiled=True),
+    "ppermute": lambda w: lax.ppermute(jnp.concatenate([w] * 4), "d", [(0, 1), (1, 0)]),
+}
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("name", COLLECTIVES)
+def test_a_collective_carries_half_only_for_readers_that_round(name, dtype):
+    def sharded(read):
+        body = lambda w, x: read(x, COLLECTIVES[name](w))
+        mesh = jax.make_mesh((4,), ("d",), (AxisType.Auto,))
+        return lambda w: jax.shard_map(body, mesh=mesh, in_specs=P("d"), out_specs=P("d"))(
+            w, X
+        ).sum()
+
+    def sent(f):
+        found = equations(amp.autocast(f, dtype=dtype), W)
+        return [e.outvars[0].aval.dtype for e in found if e.primitive.name == name]
+
+    f = sharded(lambda x, w: jnp.tanh(x @ w))
+    assert sent(sharded(lambda x, w: x + w[0])) == ["float32"]
+    assert sent(f) == [dtype]
+    actual = as_planned(jax.grad(amp.autocast(f, dtype=dtype)))(W)
+    assert error(actual, jax.jit(jax.grad(f))(W)) < TOLERANCE[dtype]
