@@ -19,7 +19,7 @@ import optax
 import jmp_rewrite as amp
 from benchmarks import pretrained, repair
 
-DEFAULT_MODELS = ("distilgpt2", "flan-t5-small", "all-MiniLM-L6-v2", "resnet-50")
+DEFAULT_MODELS = [name for name in pretrained.MODELS if name != "flan-t5-base"]
 DTYPES = ("bfloat16", "float16")
 MAX_RATIO = 1.1
 FIRST_LOSS_SCALE = 2**15
@@ -40,19 +40,27 @@ class Row:
     quantity: str
     by_hand: float
     autocast: float
+    fused: float  # With attention through "xla". The same as `autocast` if none is taken.
 
     @property
     def ratio(self) -> float:
-        return self.autocast / self.by_hand if 0 < self.by_hand < math.inf else math.nan
+        return (
+            max(self.autocast, self.fused) / self.by_hand
+            if 0 < self.by_hand < math.inf
+            else math.nan
+        )
 
     @property
     def passed(self) -> bool:
-        if not math.isfinite(self.autocast):
+        if not math.isfinite(self.autocast + self.fused):
             return False
-        return not math.isfinite(self.by_hand) or self.autocast <= MAX_RATIO * self.by_hand
+        return not math.isfinite(self.by_hand) or self.ratio <= MAX_RATIO
 
     def markdown(self) -> str:
-        errors = [f"{e:.2e}" if math.isfinite(e) else "NaN" for e in (self.by_hand, self.autocast)]
+        errors = [
+            f"{e:.2e}" if math.isfinite(e) else "NaN"
+            for e in (self.by_hand, self.autocast, self.fused)
+        ]
         ratio = f"{self.ratio:.2f}" if math.isfinite(self.ratio) else "-"
         cells = [self.model, self.dtype, str(self.loss_scale), self.quantity, *errors, ratio]
         return f"| {' | '.join(cells)} |"
@@ -95,7 +103,9 @@ def program(
         gradients, outputs = jax.grad(amp.scaled(loss_fn, opt_state), has_aux=True)(params, batch)
         return Result(outputs, gradients)
 
-    compiled = jax.jit(step, compiler_options={"xla_allow_excess_precision": excess_precision})
+    # Compiling takes longer than running, so the machine code is not optimized.
+    options = {"xla_allow_excess_precision": excess_precision, "xla_backend_optimization_level": 0}
+    compiled = jax.jit(step, compiler_options=options)
 
     def run(loss_scale: int) -> Result:
         opt_state = amp.with_loss_scaling(optax.identity(), loss_scale).init(model.params)
@@ -123,16 +133,23 @@ def measure(name: str, dtypes: Sequence[str], excess_precision: bool) -> Iterato
     with jax.default_matmul_precision("highest"):
         reference = program(model.loss_fn(), model, excess_precision)(1)
     for dtype in dtypes:
-        loss_fns = model.loss_fn(dtype), amp.autocast(model.loss_fn(), dtype=dtype)
+        policies = (amp.Policy(dtype=dtype, attention=kernel) for kernel in ("off", "xla"))
+        loss_fns = [
+            model.loss_fn(dtype),
+            *(amp.autocast(model.loss_fn(), policy=p) for p in policies),
+        ]
+        if not any(
+            row.kernel for row in amp.explain(loss_fns[-1])(model.params, model.batch).fusions
+        ):
+            del loss_fns[-1]
         loss_scale, results = run_at_shared_scale(
             [program(loss_fn, model, excess_precision) for loss_fn in loss_fns],
             FIRST_LOSS_SCALE if dtype == "float16" else 1,
         )
-        for quantity, expected, by_hand, ours in zip(
-            Result._fields, reference, *results, strict=True
-        ):
-            errors = relative_error(by_hand, expected), relative_error(ours, expected)
-            yield Row(name, dtype, loss_scale, quantity, *errors)
+        for quantity, expected, *found in zip(Result._fields, reference, *results, strict=True):
+            errors = [relative_error(actual, expected) for actual in found]
+            yield Row(name, dtype, loss_scale, quantity, *errors[:2], errors[-1])
+    jax.clear_caches()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -169,8 +186,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         save(records)
         return 0 if passed else 1
 
-    print("| model | dtype | loss scale | error of | by hand | autocast | ratio |")
-    print("| --- " * 7 + "|")
+    print("| model | dtype | loss scale | error of | by hand | autocast | fused | ratio |")
+    print("| --- " * 8 + "|")
     rows = []
     for name in args.models or DEFAULT_MODELS:
         for row in measure(name, args.dtypes, args.excess_precision):

@@ -46,6 +46,7 @@ STAGES = [
         "example",
         share=0.5,
         command="-m jmp_rewrite.examples.train",
+        rehearsal="--steps 5 --text-steps 5",
         needs=("matplotlib", "sklearn", "tqdm"),
     ),
     Stage(
@@ -56,11 +57,18 @@ STAGES = [
     ),
     Stage(
         "step_cost",
-        share=4.5,
+        share=3.5,
         command="-m benchmarks.step_cost --method run --models gpt gpt-4k resnet50 --modes train "
         "--variants torch-bf16 float32 by-hand by-hand-kernel autocast-bf16 autocast-f16 "
         "--output {output}/step_cost.json",
         rehearsal="--tiny --models gpt --seconds 0.01",
+    ),
+    Stage(
+        "float8",
+        share=1,
+        command="-m benchmarks.step_cost --method run --models gpt-wide --modes train "
+        "--variants by-hand autocast-bf16 autocast-fp8 --output {output}/float8.json",
+        rehearsal="--tiny --seconds 0.01",
     ),
     Stage(
         "decode",

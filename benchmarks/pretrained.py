@@ -74,7 +74,9 @@ def _read_weights(folder: Path, model: Any) -> Params:
     """Raises `KeyError` if the checkpoint lacks one of the model's parameters."""
     shapes = model.params_shape_tree
     target = types.SimpleNamespace(params=shapes, base_model_prefix=model.base_model_prefix)
-    checkpoint = load_file(folder / "model.safetensors")
+    checkpoint = load_file(folder / "model.safetensors")  # JAX has taught NumPy bfloat16.
+    if "model.embed_tokens.weight" in checkpoint:  # Flax's Llama cannot tie its output layer.
+        checkpoint.setdefault("lm_head.weight", checkpoint["model.embed_tokens.weight"])
     weights = flatten_dict(convert_pytorch_state_dict_to_flax(checkpoint, target))
     return unflatten_dict({key: weights[key].astype(jnp.float32) for key in flatten_dict(shapes)})
 
@@ -96,7 +98,7 @@ def _tokenize_halves(folder: str, sentences: Sequence[str]) -> Batch:
 
 
 def _photos(folder: str, sentences: Sequence[str]) -> Batch:
-    processor = transformers.ConvNextImageProcessor.from_pretrained(folder)
+    processor = transformers.AutoImageProcessor.from_pretrained(folder, use_fast=False)
     # A rounding that flips a ReLU changes an image's gradient a lot, so average over some views.
     photos = [load_sample_image(name) for name in _PHOTOS]
     crops = [crop for photo in photos for crop in (photo[:, :427], photo[:, -427:])]
@@ -104,6 +106,25 @@ def _photos(folder: str, sentences: Sequence[str]) -> Batch:
     return {
         "pixels": processor(images, return_tensors="np")["pixel_values"],
         "labels": np.repeat(np.array(list(_PHOTOS.values()), np.int32), 4),
+    }
+
+
+def _two_photos(folder: str, sentences: Sequence[str]) -> Batch:
+    return {name: x[::4] for name, x in _photos(folder, sentences).items()}
+
+
+def _vowels(folder: str, sentences: Sequence[str]) -> Batch:
+    """Two seconds of synthetic voiced sound, because no recording ships with a dependency."""
+    time = np.arange(32_000) / 16_000
+    phase = 2 * np.pi * (120 * time + 6 * np.sin(3 * time))
+    voice = sum(np.sin(n * phase) / (1 + (n - 5 - 3 * np.sin(9 * time)) ** 2) for n in range(1, 25))
+    noise = np.random.default_rng(0).normal(0, 0.003, time.shape)
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
+    sound = 0.1 * voice * np.sin(7 * time) ** 2 + noise
+    return {
+        "sound": extractor(sound, sampling_rate=16_000, return_tensors="np")[
+            extractor.model_input_names[0]
+        ]
     }
 
 
@@ -144,6 +165,17 @@ def _classification_loss(model: Any, params: Params, batch: Batch) -> LossAndOut
     return optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"]).mean(), logits
 
 
+def _vit_loss(model: Any, params: Params, batch: Batch) -> LossAndOutputs:
+    logits = model(batch["pixels"], params=params).logits.astype(jnp.float32)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"]).mean(), logits
+
+
+def _transcription_loss(model: Any, params: Params, batch: Batch) -> LossAndOutputs:
+    tokens = jnp.array([[model.config.decoder_start_token_id, *range(300, 1100, 100)]])
+    logits = model(batch["sound"], tokens[:, :-1], params=params).logits
+    return _token_loss(logits, tokens[:, 1:], jnp.ones_like(tokens[:, 1:]))
+
+
 class _NumpyWithOldClip:
     """`jax.numpy` for the T5 module alone, which calls `clip` with a keyword that JAX removed."""
 
@@ -168,12 +200,24 @@ class _Task:
 _GPT2 = _Task("FlaxGPT2LMHeadModel", _tokenize, _next_token_loss)
 _T5 = _Task("FlaxT5ForConditionalGeneration", _tokenize_halves, _continuation_loss)
 _BERT = _Task("FlaxBertModel", _tokenize_halves, _similarity_loss)
+_LLAMA = _Task("FlaxLlamaForCausalLM", _tokenize, _next_token_loss)
+_DISTILBERT = _Task("FlaxDistilBertModel", _tokenize_halves, _similarity_loss)
+_VIT = _Task("FlaxViTForImageClassification", _two_photos, _vit_loss)
+_WHISPER = _Task("FlaxWhisperForConditionalGeneration", _vowels, _transcription_loss)
 _RESNET = _Task("FlaxResNetForImageClassification", _photos, _classification_loss)
 
 MODELS = {
     "distilgpt2": ("distilbert/distilgpt2", _GPT2),
+    "gpt2": ("openai-community/gpt2", _GPT2),
+    "SmolLM2-135M": ("HuggingFaceTB/SmolLM2-135M-Instruct", _LLAMA),
+    "t5-small": ("google-t5/t5-small", _T5),
     "flan-t5-small": ("google/flan-t5-small", _T5),
     "flan-t5-base": ("google/flan-t5-base", _T5),
     "all-MiniLM-L6-v2": ("sentence-transformers/all-MiniLM-L6-v2", _BERT),
+    "e5-small-v2": ("intfloat/e5-small-v2", _BERT),
+    "distilbert": ("distilbert/distilbert-base-uncased", _DISTILBERT),
+    "vit-base": ("google/vit-base-patch16-224", _VIT),
+    "whisper-tiny": ("openai/whisper-tiny", _WHISPER),
+    "whisper-base": ("openai/whisper-base", _WHISPER),
     "resnet-50": ("microsoft/resnet-50", _RESNET),
 }

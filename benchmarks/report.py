@@ -26,6 +26,7 @@ COLORS = {
     "jmp": "#e69f00",
     "autocast-bf16": "#0072b2",
     "autocast-f16": "#56b4e9",
+    "autocast-fp8": "#d55e00",
     "autocast-unfused": "#8fa9bd",
     "autocast-tiled": "#009e73",
     "torch-bf16": "#cc79a7",

@@ -19,6 +19,7 @@ DECODED_TOKENS = 64
 POLICIES: dict[str, dict[str, Any]] = {
     "autocast-bf16": dict(dtype="bfloat16"),
     "autocast-f16": dict(dtype="float16"),
+    "autocast-fp8": dict(dtype="float8"),
     "autocast-unfused": dict(dtype="bfloat16", attention="off"),
     "autocast-tiled": dict(dtype="bfloat16", tile_bytes=2**27),
 }
@@ -39,6 +40,8 @@ class Step:
 
 
 def applies(model: Model, mode: str, variant: str) -> bool:
+    if variant == "autocast-fp8":
+        return mode != "decode" and isinstance(model, GPT) and model.width >= 2048
     if mode == "decode":
         return isinstance(model, GPT) and variant not in (*_NEED_ATTENTION, "jmp")
     if variant == "autocast-tiled" and mode == "apply":

@@ -1,10 +1,12 @@
-"""ResNet-50 and the GPT in eager PyTorch, with the JAX models' layers, under `torch.autocast`."""
+"""The JAX models' layers in eager PyTorch, under `torch.autocast`."""
+
+from collections.abc import Callable
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-from benchmarks.models import GPT, ResNet
+from benchmarks.models import GPT, MLP, ResNet
 from benchmarks.timing import seconds_per_step
 
 
@@ -41,24 +43,34 @@ def resnet(sizes: ResNet) -> nn.Module:
     return nn.Sequential(*layers, *head).to(memory_format=torch.channels_last)
 
 
+class FeedForward(nn.Sequential):
+    def __init__(self, width: int) -> None:
+        up, down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        super().__init__(nn.LayerNorm(width), up, nn.GELU("tanh"), down)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + super().forward(x)
+
+
+def mlp(sizes: MLP) -> nn.Module:
+    layers = (FeedForward(sizes.width) for _ in range(sizes.layers))
+    head = nn.LayerNorm(sizes.width), nn.Linear(sizes.width, sizes.vocabulary, bias=False)
+    return nn.Sequential(nn.Embedding(sizes.vocabulary, sizes.width), *layers, *head)
+
+
 class Block(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads, self.norm = heads, nn.LayerNorm(width)
         self.q, self.k, self.v, self.out = (nn.Linear(width, width) for _ in range(4))
-        self.mlp = nn.Sequential(
-            nn.LayerNorm(width),
-            nn.Linear(width, 4 * width),
-            nn.GELU("tanh"),
-            nn.Linear(4 * width, width),
-        )
+        self.mlp = FeedForward(width)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         y, projections = self.norm(x), (self.q, self.k, self.v)
         q, k, v = (f(y).unflatten(-1, (self.heads, -1)).transpose(1, 2) for f in projections)
         y = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.out(y.transpose(1, 2).flatten(2))
-        return x + self.mlp(x)
+        return self.mlp(x)
 
 
 class Decoder(nn.Module):
@@ -77,11 +89,9 @@ class Decoder(nn.Module):
         return self.head(self.norm(x))
 
 
-def measure(sizes: ResNet | GPT, mode: str, device: str, seconds: float) -> dict[str, float]:
-    """Examples a second and, on a GPU, peak memory. Empty if PyTorch cannot use the device."""
+def runner(sizes: ResNet | GPT | MLP, mode: str, device: str) -> Callable[[int], None]:
+    """A function that takes so many steps, and waits for them."""
     on_gpu = device == "cuda"
-    if on_gpu and not torch.cuda.is_available():
-        return {}
     torch.backends.cudnn.benchmark = True
     inputs, labels = (torch.tensor(x, device=device) for x in sizes.batch())
     labels = labels.long().flatten()
@@ -89,7 +99,7 @@ def measure(sizes: ResNet | GPT, mode: str, device: str, seconds: float) -> dict
         model, inputs = resnet(sizes).to(device), inputs.permute(0, 3, 1, 2)
         optimizer = torch.optim.SGD(model.parameters(), 1e-2, 0.9, fused=on_gpu)
     else:
-        model = Decoder(sizes).to(device)
+        model = (Decoder if isinstance(sizes, GPT) else mlp)(sizes).to(device)
         optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=on_gpu)
     model.train(mode != "apply")
 
@@ -110,6 +120,15 @@ def measure(sizes: ResNet | GPT, mode: str, device: str, seconds: float) -> dict
         if on_gpu:
             torch.cuda.synchronize()
 
+    return run
+
+
+def measure(sizes: ResNet | GPT, mode: str, device: str, seconds: float) -> dict[str, float]:
+    """Examples a second and, on a GPU, peak memory. Empty if PyTorch cannot use the device."""
+    on_gpu = device == "cuda"
+    if on_gpu and not torch.cuda.is_available():
+        return {}
+    run = runner(sizes, mode, device)
     figures = {"examples_per_second": sizes.batch_size / seconds_per_step(run, seconds)}
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()  # Forgets cuDNN's trial workspaces.

@@ -3,7 +3,7 @@
 from jmp_rewrite._autocast import autocast
 from jmp_rewrite._cast_inputs import cast_inputs
 from jmp_rewrite._devices import preferred_dtype
-from jmp_rewrite._inspection import calibrate, diagnose, explain
+from jmp_rewrite._inspection import calibrate, compare, diagnose, explain
 from jmp_rewrite._kernels.l2_normalize import l2_normalize
 from jmp_rewrite._loss_scaling import (
     DynamicLossScale,
@@ -21,6 +21,7 @@ __all__ = [
     "autocast",
     "calibrate",
     "cast_inputs",
+    "compare",
     "diagnose",
     "disable",
     "enable",

@@ -12,7 +12,7 @@ import jax
 from jax.typing import DTypeLike
 
 from jmp_rewrite import _boundary, _switches
-from jmp_rewrite._devices import preferred_dtype
+from jmp_rewrite._devices import cpu_has_bfloat16_units, default_device, preferred_dtype
 from jmp_rewrite._ir import marks
 from jmp_rewrite._ir.reasons import Reason
 from jmp_rewrite._loss_scaling import is_scaling
@@ -58,8 +58,8 @@ def autocast(
 
     Args:
         fun: Any callable. One that is a pytree, like an Equinox module, stays a pytree.
-        dtype: `"bfloat16"`, `"float16"`, `"auto"`, or `"float32"` for no rewrite. It overrides
-            the policy's.
+        dtype: `"bfloat16"`, `"float16"`, `"float8"`, `"auto"`, or `"float32"` for no rewrite. It
+            overrides the policy's.
         policy: Defaults to that of `policy_scope`, then that of `enable`, then `Policy()`.
         half_inputs: Whether float32 code may be given half arguments, such as those from
             `cast_inputs`. They are traced as float32, and not widened in memory. An output that
@@ -150,7 +150,13 @@ class Autocast:
         if policy.dtype != "auto":
             return policy
         dtype = preferred_dtype()
-        if dtype is None:
+        if dtype is None and default_device().platform == "cpu" and cpu_has_bfloat16_units():
+            self._warn(
+                "This device has no fast half dtype for every op, so autocast runs the function as "
+                "written. But this CPU has bfloat16 instructions, which speed up matmuls from JAX "
+                "0.12: pass dtype='bfloat16', and measure it with compare."
+            )
+        elif dtype is None:
             self._warn(
                 "This device has no fast half dtype, so autocast runs the function as written. "
                 "To rewrite it anyway, pass dtype='bfloat16' or dtype='float16'."

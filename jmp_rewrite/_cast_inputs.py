@@ -11,8 +11,8 @@ from jax.typing import DTypeLike
 from jmp_rewrite import _boundary
 from jmp_rewrite._autocast import Autocast, inspection
 from jmp_rewrite._ir import build, marks
-from jmp_rewrite._policy import FULL_DTYPES, Policy
-from jmp_rewrite._rewrite import roundable_inputs, rules_of
+from jmp_rewrite._policy import FULL_DTYPES, Policy, half_dtype
+from jmp_rewrite._rewrite import roundable_inputs
 
 
 def cast_inputs(
@@ -45,7 +45,7 @@ def cast_inputs(
         resolved = given.over(next(iter(inner.calls), given)).resolved_policy()
         if resolved.dtype in FULL_DTYPES:
             return args
-        half = rules_of(resolved).half.dtype
+        half = half_dtype(resolved)
         roundable = roundable_inputs(build.build(traced.jaxpr), resolved)
         kept = {id(x) for x, can in zip(traced.inputs, roundable, strict=True) if not can}
         chosen = {id(x) for x in traced.inputs if id(x) not in kept and x.dtype == "float32"}

@@ -4,12 +4,16 @@ docs/devices.md gives the sources.
 """
 
 import re
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmp_rewrite._kernels import targets
+
+_CPU_INFO = Path("/proc/cpuinfo")
 # A row holds from its version up to the next row, so newer hardware gets the last answer.
 _NVIDIA = [
     ((7, 0), "float16"),  # Volta, Turing
@@ -40,6 +44,20 @@ def preferred_dtype(device: Any = None) -> np.dtype | None:
         raise TypeError(f"Expected a device such as jax.devices()[0], got {device!r}.")
     name = "bfloat16" if device.platform == "tpu" else _gpu_dtype(device)
     return None if name is None else jnp.dtype(name)
+
+
+def cpu_has_bfloat16_units() -> bool:
+    """Whether Linux lists AVX512-BF16 or AMX, which XLA uses for matmuls from JAX 0.12."""
+    return _CPU_INFO.exists() and bool(re.search(r"(avx512|amx)_bf16", _CPU_INFO.read_text()))
+
+
+def has_float8_units(device: Any) -> bool:
+    """For e4m3fn and e5m2. CDNA 3 has only other float8 formats."""
+    if device.platform == "tpu":
+        return bool(re.search(r"TPU ?v?[7-9]", device.device_kind))
+    capability = targets.capability_of(device) or ""
+    is_recent_amd = bool(re.match(r"gfx(95|12)", capability))
+    return is_recent_amd or (targets.nvidia_version(capability) or (0, 0)) >= (8, 9)
 
 
 def default_device() -> Any:

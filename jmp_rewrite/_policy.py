@@ -21,6 +21,7 @@ FULL_DTYPES = ("float32", "float64")
 _DTYPE_NAMES = {
     **dict.fromkeys(["bfloat16", "bf16", "mixed_bfloat16"], "bfloat16"),
     **dict.fromkeys(["float16", "fp16", "f16", "half", "mixed_float16"], "float16"),
+    **dict.fromkeys(["float8", "fp8"], "float8"),
     **{name: name for name in (*FULL_DTYPES, "auto")},
 }
 _ATTENTIONS = ("auto", "cudnn", "tokamax", "xla", "off")
@@ -44,8 +45,8 @@ def dtype_name(dtype: DTypeLike) -> str:
         name = ""
     if dtype is None or name not in _DTYPE_NAMES:  # NumPy reads None as float64.
         raise ValueError(
-            f"Unknown dtype {dtype!r}. Use 'bfloat16' or 'float16', 'auto' for the device's "
-            "choice, or 'float32' for no rewrite."
+            f"Unknown dtype {dtype!r}. Use 'bfloat16', 'float16' or 'float8', 'auto' for the "
+            "device's choice, or 'float32' for no rewrite."
         )
     return _DTYPE_NAMES[name]
 
@@ -55,8 +56,8 @@ class Policy:
     """What `autocast` rewrites.
 
     Args:
-        dtype: `"bfloat16"`, `"float16"`, `"auto"` for `preferred_dtype()`, or `"float32"` for no
-            rewrite.
+        dtype: `"bfloat16"`, `"float16"`, `"float8"`, `"auto"` for `preferred_dtype()`, or
+            `"float32"` for no rewrite.
         ops: Maps a primitive's name to `"allow"`, `"infer"`, `"clear"` or `"deny"`, over the
             defaults.
         keep_float32: Globs over op paths, such as `"*/lm_head*"`. `explain` shows the paths.
@@ -66,6 +67,8 @@ class Policy:
             `"tokamax"` for that one, `"xla"` to check the extraction on any device, or `"off"`.
         tile_bytes: With a size, scores that no kernel takes, and logits that only feed a loss, are
             computed in blocks of rows no larger than it. That trades traffic for memory.
+        force_float8: Under `"float8"`, globs for matmuls to run in it at any size.
+        keep_bfloat16: Under `"float8"`, globs for products to leave in bfloat16.
     """
 
     dtype: str
@@ -74,6 +77,8 @@ class Policy:
     guards: bool
     attention: str
     tile_bytes: int | None
+    force_float8: tuple[str, ...]
+    keep_bfloat16: tuple[str, ...]
 
     def __init__(
         self,
@@ -84,10 +89,16 @@ class Policy:
         guards: bool = True,
         attention: str = "auto",
         tile_bytes: int | None = None,
+        force_float8: str | Iterable[str] = (),
+        keep_bfloat16: str | Iterable[str] = (),
     ) -> None:
         object.__setattr__(self, "dtype", dtype_name(dtype))
         object.__setattr__(self, "ops", MappingProxyType(_checked_ops(ops)))
-        object.__setattr__(self, "keep_float32", _checked_globs(keep_float32))
+        globs = dict(
+            keep_float32=keep_float32, force_float8=force_float8, keep_bfloat16=keep_bfloat16
+        )
+        for field, entries in globs.items():
+            object.__setattr__(self, field, _checked_globs(field, entries))
         if not isinstance(guards, bool):
             raise TypeError(f"guards must be True or False, got {guards!r}.")
         object.__setattr__(self, "guards", guards)
@@ -143,7 +154,12 @@ class Policy:
 
     def _fields(self) -> dict[str, Any]:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return fields | {"ops": dict(self.ops), "keep_float32": list(self.keep_float32)}
+        plain = {name: list(x) if isinstance(x, tuple) else x for name, x in fields.items()}
+        return plain | {"ops": dict(self.ops)}
+
+
+def half_dtype(policy: Policy) -> Any:
+    return jnp.dtype("bfloat16" if policy.dtype == "float8" else policy.dtype)
 
 
 def check_policy(policy: Policy | None) -> None:
@@ -187,12 +203,12 @@ def _checked_size(size: Any) -> int | None:
     return size and int(size)
 
 
-def _checked_globs(globs: str | Iterable[str]) -> tuple[str, ...]:
+def _checked_globs(field: str, globs: str | Iterable[str]) -> tuple[str, ...]:
     single = isinstance(globs, str | Mapping) or not isinstance(globs, Iterable)
     items: list[Any] = [globs] if single else list(globs)
     for glob in items:
         if not isinstance(glob, str):
-            raise TypeError(f"keep_float32 holds globs such as '*/lm_head*', got {glob!r}.")
+            raise TypeError(f"{field} holds globs such as '*/lm_head*', got {glob!r}.")
     return tuple(dict.fromkeys(items))
 
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from jmp_rewrite import _compat, _fuse, _warnings
 from jmp_rewrite._boundary import Traced, is_half
@@ -15,12 +14,13 @@ from jmp_rewrite._emit import dual
 from jmp_rewrite._emit.program import emit
 from jmp_rewrite._ir import build, interpreter, marks, paths
 from jmp_rewrite._ir.graph import Graph, Node, Value
+from jmp_rewrite._ir.reasons import Reason
 from jmp_rewrite._ir.updates import updated_inputs
 from jmp_rewrite._kernels.casts import cast
 from jmp_rewrite._plan import facts, uses
 from jmp_rewrite._plan.plan import Context, Plan, plan
 from jmp_rewrite._plan.rules import Format, Rules
-from jmp_rewrite._policy import Policy
+from jmp_rewrite._policy import Policy, half_dtype
 
 
 class Rewrite(NamedTuple):
@@ -49,7 +49,7 @@ class Rewrite(NamedTuple):
 def rewrite(traced: Traced, policy: Policy) -> Rewrite:
     graph, rules = build.build(traced.jaxpr), rules_of(policy)
     dtypes = _output_dtypes(graph, traced.inputs)
-    graph, unmatched = paths.keep(graph, policy.keep_float32, policy.ops)
+    graph, unmatched = _marked(graph, policy)
     graph = _fuse.fuse(graph, rules.fusing, dict(enumerate(traced.inputs[: traced.closed_over])))
     if marks.labelling.value:
         graph = paths.unshared(graph)
@@ -60,11 +60,12 @@ def rewrite(traced: Traced, policy: Policy) -> Rewrite:
         formats = lambda p: [step.operands for step in p.walk() if _sums_gradients(step.node)]
         plain = None if formats(plain) == formats(planned) else plain
     warnings = [
-        f"keep_float32 entry {glob!r} matches no op. Paths look like "
+        f"{reason.name.lower()} entry {glob!r} matches no op. Paths look like "
         "'/encoder/Dense_0/dot_general:3'; explain(fun)(*args).ops lists them."
-        for glob in unmatched
+        for reason, glob in unmatched
     ]
     warnings += _warnings.about_products(planned) + _warnings.about_attention(graph, policy)
+    warnings += _warnings.about_float8(planned)
     return Rewrite(planned, plain, dtypes, warnings)
 
 
@@ -79,7 +80,7 @@ def run_widened(traced: Traced) -> list[Any]:
 def roundable_inputs(graph: Graph, policy: Policy) -> list[bool]:
     """Those that every reader would round, if their in-place updates came back in half too."""
     rules = rules_of(policy)._replace(differentiated=False)
-    graph = paths.keep(graph, policy.keep_float32, policy.ops)[0]
+    graph = _marked(graph, policy)[0]
     graph = _fuse.fuse(
         graph, rules.fusing._replace(attention="off", tile_bytes=None, moves_scales=False)
     )
@@ -130,8 +131,23 @@ def _sums_gradients(node: Node) -> bool:
     return bool(call and call.kind is Kind.LOOP and call.transposable and node.holds_products)
 
 
+def _marked(graph: Graph, policy: Policy) -> tuple[Graph, list[tuple[Reason, str]]]:
+    globs = {Reason.KEEP_FLOAT32: policy.keep_float32}
+    if policy.dtype == "float8":
+        globs |= {
+            Reason.KEEP_BFLOAT16: policy.keep_bfloat16,
+            Reason.FORCE_FLOAT8: policy.force_float8,
+        }
+    return paths.keep(graph, globs, policy.ops)
+
+
 def rules_of(policy: Policy) -> Rules:
-    rules = Rules(Format(jnp.dtype(policy.dtype)), tuple(policy.ops.items()), policy.guards)
+    rules = Rules(
+        Format(half_dtype(policy)),
+        tuple(policy.ops.items()),
+        policy.guards,
+        float8=policy.dtype == "float8",
+    )
     options = _fuse.Options(
         half=rules.half.dtype,
         overridden=frozenset(policy.ops),

@@ -1,8 +1,10 @@
 """What a rewrite did not do that the user would expect of it."""
 
+from jmp_rewrite._devices import default_device, has_float8_units
 from jmp_rewrite._ir.graph import Graph
 from jmp_rewrite._ir.products import asked_precision
 from jmp_rewrite._ir.reasons import Reason
+from jmp_rewrite._plan import float8
 from jmp_rewrite._plan.plan import Plan
 from jmp_rewrite._policy import Policy
 
@@ -46,3 +48,19 @@ def about_attention(graph: Graph, policy: Policy) -> list[str]:
 def _has_float32_product(graph: Graph) -> bool:
     products = (node for node in graph.walk() if node.is_product)
     return any(node.inputs[0].is_float32 and not asked_precision(node) for node in products)
+
+
+def about_float8(planned: Plan) -> list[str]:
+    if not planned.rules.float8:
+        return []
+    if not any(step.note.reason in float8.CHOSEN for step in planned.walk()):
+        return [
+            "No product is eligible for float8, so this function runs in bfloat16. "
+            "explain(fun)(*args).ops gives the reason for each."
+        ]
+    if not has_float8_units(device := default_device()):
+        return [
+            f"This device ({device.device_kind}) has no float8 units, so float8 is emulated: the "
+            "values are right, but it is slower than dtype='bfloat16'."
+        ]
+    return []

@@ -45,3 +45,13 @@ def test_auto_follows_the_device(monkeypatch, capability, expected):
     with monkeypatch.context() as patch, jax.default_device(None):
         patch.setattr(jax, "local_devices", lambda backend: [gpu(capability)])
         assert products(amp.autocast(lambda x: x @ x), x) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"), [("avx2 amx_bf16", "this CPU has"), ("avx2", "anyway")]
+)
+def test_a_cpu_is_left_as_written_with_advice_that_fits_it(monkeypatch, tmp_path, flags, advice):
+    (info := tmp_path / "cpuinfo").write_text(f"flags : {flags}\n")
+    monkeypatch.setattr("jmp_rewrite._devices._CPU_INFO", info)
+    with pytest.warns(UserWarning, match=f"{advice}.*dtype='bfloat16'"):
+        assert products(amp.autocast(lambda x: x @ x), normal(0, 8, 8)) == ["float32"]

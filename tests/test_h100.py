@@ -1,5 +1,7 @@
 """What XLA makes of a rewritten train step for an H100. Nothing here runs on one."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -100,3 +102,21 @@ def test_loss_scaling_reads_the_gradients_at_most_once_more():
 def test_sharding_sends_no_more_than_by_hand(layout):
     ours, by_hand = bytes_sent.against_hand_casting(layout, width=256)
     assert 0 < ours <= 1.01 * by_hand
+
+
+@pytest.mark.parametrize("triton", [False, True])
+def test_every_eligible_product_compiles_to_float8(triton):
+    def loss(ws, x):
+        q, k, v = (x @ w for w in ws[:3])  # XLA would merge these three.
+        return jnp.mean((jax.nn.gelu(q) * k + v) @ ws[3][:, :64])
+
+    step = jax.grad(amp.autocast(loss, dtype="float8"), (0, 1))
+    with h100.as_default_device():
+        options = h100.COST_ONLY | {"xla_gpu_enable_triton_gemm": triton}
+        text = h100.compile(step, [shaped(2048, 2048)] * 4, shaped(1024, 2048), **options).as_text()
+    dtypes = dict(re.findall(r"%(\S+) = (\w+)\[", text))
+    calls = re.findall(
+        r' dot\(%(\S+), %([^\s)]+)|custom-call\(%(\S+), %([^\s,)]+).*"__cublas', text
+    )
+    in_float8 = [all(dtypes[name].startswith("f8") for name in call if name) for call in calls]
+    assert in_float8.count(True) >= 3 and in_float8.count(False) == 3  # The output layer's.

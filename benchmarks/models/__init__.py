@@ -10,9 +10,9 @@ from benchmarks.models.llama import Llama
 from benchmarks.models.resnet import ResNet
 from benchmarks.models.revnet import RevNet
 from benchmarks.models.unet import UNet
-from benchmarks.models.variations import Experts, LoRA
+from benchmarks.models.variations import MLP, Experts, LoRA
 
-__all__ = ["GPT", "MODELS", "TINY", "DenseNet", "Llama", "Model", "ResNet", "RevNet", "UNet"]
+__all__ = ["GPT", "MLP", "MODELS", "TINY", "DenseNet", "Llama", "Model", "ResNet", "RevNet", "UNet"]
 
 MODELS: dict[str, Model] = {
     "resnet50": ResNet(),
@@ -21,6 +21,7 @@ MODELS: dict[str, Model] = {
     "unet": UNet(),
     "gpt": GPT(),
     "gpt-4k": GPT(batch_size=2, length=4096),
+    "gpt-wide": GPT(layers=2, width=4096, heads=32, vocabulary=8192),
     "llama": Llama(),
     "experts": Experts(),
     "lora": LoRA(),
@@ -36,6 +37,7 @@ TINY: dict[str, Model] = {
     "unet": UNet(**_IMAGES, blocks=1, width=8, groups=2),
     "gpt": GPT(**_TEXT),
     "gpt-4k": GPT(**_TEXT | dict(length=64, layers=1)),
+    "gpt-wide": GPT(**_TEXT | dict(width=64, layers=1)),
     "llama": Llama(**_TEXT, kv_heads=2, hidden=88),
     "experts": Experts(**_LAYERS),
     "lora": LoRA(**_LAYERS),

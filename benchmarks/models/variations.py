@@ -1,4 +1,4 @@
-"""Two variations on the GPT's feed-forward layers: a mixture of experts, and LoRA."""
+"""Stacks of feed-forward layers: plain ones, a mixture of experts, and LoRA."""
 
 import dataclasses
 
@@ -7,20 +7,32 @@ import jax.numpy as jnp
 from jax import lax
 
 from benchmarks.models.base import TextModel
-from benchmarks.models.layers import DType, Initializer, Tree, cast, embed, layer_norm, linear
+from benchmarks.models.layers import (
+    DType,
+    Initializer,
+    Tree,
+    cast,
+    dense,
+    embed,
+    layer_norm,
+    linear,
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _FeedForward(TextModel):
+class MLP(TextModel):
     vocabulary: int = 4096
     layers: int = 4
     width: int = 1024
 
     def layer(self, new: Initializer) -> Tree:
-        raise NotImplementedError
+        return {
+            "up": new.dense(self.width, 4 * self.width),
+            "down": new.dense(4 * self.width, self.width),
+        }
 
     def branch(self, params: Tree, x: jax.Array, dtype: DType) -> jax.Array:
-        raise NotImplementedError
+        return dense(params["down"], jax.nn.gelu(dense(params["up"], x, dtype)), dtype)
 
     def build(self, new: Initializer) -> Tree:
         return {
@@ -42,7 +54,7 @@ class _FeedForward(TextModel):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Experts(_FeedForward):
+class Experts(MLP):
     """Each expert picks its tokens. The router is float32 by hand too, as is usual."""
 
     experts: int = 8
@@ -65,7 +77,7 @@ class Experts(_FeedForward):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LoRA(_FeedForward):
+class LoRA(MLP):
     rank: int = 16
 
     def layer(self, new: Initializer) -> Tree:

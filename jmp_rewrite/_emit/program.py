@@ -128,8 +128,11 @@ def _product(step: Step) -> dict[str, Any]:
     node, (result,) = step.node, step.results
     half = step.operands[0]
     assert half is not None
+    quantized = () if half.quantized is None else (half.quantized,) * 2
     params: dict[str, Any] = dict(
-        product=products.Product(node.primitive, tuple(node.params.items()), half.dtype),
+        product=products.Product(
+            node.primitive, tuple(node.params.items()), half.dtype, quantized=quantized
+        ),
         dtype=result.dtype if result else node.outputs[0].dtype,
     )
     if step.linear:

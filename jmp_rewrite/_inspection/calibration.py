@@ -4,6 +4,7 @@ Ops near the end of half's range are kept first. If the error is still too large
 simulation, in which each rounding can be switched off, finds the ops that cause most of it.
 """
 
+import dataclasses
 import math
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -66,14 +67,17 @@ def calibrate(
     subject, policy, groups, out_of_range = _measure_ranges(subject, batches)
     policy = keeping(policy, out_of_range)
     _progress(f"{len(out_of_range)} ops are out of range or near it")
-    if (error := _real_error(subject.with_policy(policy), groups)) > rtol:
+    error = _real_error(subject.with_policy(policy), groups)
+    if error > rtol and policy.dtype == "float8":
+        policy, error = _search(subject, policy, groups, rtol, error, float8=True)
+    if error > rtol:
         policy, error = _search(subject, policy, groups, rtol, error)
     if error > rtol:
         raise ValueError(
             f"Cannot meet the tolerance rtol={rtol:g} with any product in {policy.dtype}: the "
             f"error was {error:.1e} at the last try. Raise rtol, or leave this in float32."
         )
-    _progress(f"done: {len(policy.keep_float32)} entries, error {error:.1e}")
+    _progress(f"done: {len(policy.keep_float32 + policy.keep_bfloat16)} entries, error {error:.1e}")
     return policy
 
 
@@ -130,14 +134,20 @@ def _real_error(subject: Subject, groups: Sequence[_Group]) -> float:
 
 
 def _search(
-    subject: Subject, start: Policy, groups: Sequence[_Group], rtol: float, error: float
+    subject: Subject,
+    start: Policy,
+    groups: Sequence[_Group],
+    rtol: float,
+    error: float,
+    float8: bool = False,
 ) -> tuple[Policy, float]:
+    """Moves ops to float32, or with `float8`, products from that to bfloat16."""
     samples = []
     for group in groups:
         _, program, graph = subject.with_policy(start).look(group.example, {})
         pairs = zip(group.arguments, group.expected, strict=True)
         samples += [Sample(graph, program.inputs(arguments), out) for arguments, out in pairs]
-    simulation = Simulation(samples)
+    simulation = Simulation(samples, only_float8=float8)
     flops, policy = simulation.flops, start
     blame = simulation.blame(
         (_MARGINS[0] * rtol) ** 2,
@@ -148,9 +158,12 @@ def _search(
     for margin in _MARGINS:
         _progress(f"searching for an error of {margin * rtol:.1e}")
         kept = simulation.fewest_to_keep(ranked, margin * rtol)
-        if not any(flops[path] for path in flops.keys() - kept):
+        if float8:
+            policy = dataclasses.replace(start, keep_bfloat16=(*start.keep_bfloat16, *kept))
+        elif any(flops[path] for path in flops.keys() - kept):
+            policy = keeping(start, kept)
+        else:
             break
-        policy = keeping(start, kept)
         if (error := _real_error(subject.with_policy(policy), groups)) <= rtol:
             break
     return policy, error

@@ -14,7 +14,7 @@ from jmp_rewrite._inspection.errors import all_finite, output_error
 from jmp_rewrite._inspection.program import Subject, check_runnable
 from jmp_rewrite._inspection.ranges import Range, RangeMeter
 from jmp_rewrite._inspection.simulation import Sample, Simulation
-from jmp_rewrite._policy import Policy
+from jmp_rewrite._policy import Policy, half_dtype
 
 _ROWS = 5
 _SCALE_HEADROOM = 4
@@ -62,7 +62,7 @@ class Diagnosis(display.Displayed):
         """Draws each layer's range against the dtype's limits, and returns the matplotlib axes."""
         from jmp_rewrite._inspection.plotting import plot_ranges
 
-        return plot_ranges(self.values, self.policy.dtype, ax)
+        return plot_ranges(self.values, half_dtype(self.policy).name, ax)
 
     def _blocks(self) -> list[str | Table]:
         outputs = "are not finite" if math.isinf(self.error) else f"differ by {self.error:.1e}"
@@ -75,9 +75,11 @@ class Diagnosis(display.Displayed):
         lines.append(self.advice)
         tightest = sorted(self.values, key=lambda value: value.headroom)
         lossy = sorted(filter(_is_lossy, self.values), key=lambda value: -value.rounding_error)
+        float8 = [value for value in self.values if value.dtype.itemsize == 1]
         return [
             "\n".join(lines),
             _table("Overflows", self.overflows) if self.overflows else _table("Largest", tightest),
+            _table("In float8", sorted(float8, key=lambda value: -value.rounding_error)),
             _table("Losing precision to underflow", lossy),
         ]
 
@@ -144,7 +146,9 @@ def _blame(simulation: Simulation, error: float) -> tuple[tuple[str, ...], str]:
 def _advise(
     ranges: Sequence[Range], entries: Sequence[str], rescaled: Callable[[float], list[Range]]
 ) -> tuple[float | None, str]:
-    cotangents = [r for r in ranges if r.rounding.cotangent and r.max_abs]
+    cotangents = [
+        r for r in ranges if r.rounding.cotangent and r.max_abs and not r.rounding.is_float8
+    ]
     if entries:
         advice = f"Mend it with Policy(keep_float32={list(entries)}), or with calibrate."
         return None, ("No loss scale can help the forward pass. " if cotangents else "") + advice

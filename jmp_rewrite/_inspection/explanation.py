@@ -74,9 +74,15 @@ class Report(display.Displayed):
             f"half; {len(products)} products, {len(self.ops)} ops, {self.casts} casts added.",
             Table("By layer", ["layer", "products", "FLOPs", "in half"], by_layer, _LAYERS),
             Table("Products kept in float32", ["path", "FLOPs", "source", "why"], kept_rows, _KEPT),
+            self._float8_table(products),
             self._fusions_table(),
             self._saved_table(),
         ]
+
+    def _float8_table(self, products: Sequence[Op]) -> Table:
+        reasons = (op.reason.partition(";")[0] for op in products if self.policy.dtype == "float8")
+        rows = [[str(count), reason] for reason, count in Counter(reasons).most_common()]
+        return Table("Float8", ["products", "why"], rows)
 
     def _fusions_table(self) -> Table:
         alike = Counter(
@@ -152,5 +158,7 @@ def _row(visit: Visit, off: bool) -> Op:
 
 
 def _half_fraction(ops: Sequence[Op]) -> float:
-    half = sum(op.flops for op in ops if op.flops and str(op.dtype) in HALF_DTYPES)
+    half = sum(
+        op.flops for op in ops if op.flops and str(op.dtype).startswith((*HALF_DTYPES, "float8"))
+    )
     return half / max(sum(op.flops for op in ops), 1)

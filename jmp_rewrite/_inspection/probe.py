@@ -17,6 +17,7 @@ from jmp_rewrite._inspection.walk import Visit
 from jmp_rewrite._ir import interpreter, ops
 from jmp_rewrite._ir.graph import FLOAT32, HALVES, Builder, Function, Graph, Node, Value
 from jmp_rewrite._ir.ops import OpClass
+from jmp_rewrite._kernels import float8
 
 # From a value, its rounding's setting and the half dtype, to the value that the program goes on
 # with, and statistics.
@@ -35,7 +36,11 @@ class Rounding(NamedTuple):
 
     @property
     def saturates(self) -> bool:
-        return self.visit.node.name == "saturating_cast"
+        return self.visit.node.name == "saturating_cast" or self.is_float8
+
+    @property
+    def is_float8(self) -> bool:
+        return self.dtype.itemsize == 1
 
 
 class Probed:
@@ -72,6 +77,8 @@ class Probed:
 
 def rounded(x: Any, half: np.dtype) -> Any:
     """`x.astype(half).astype(float32)`, in a form that XLA does not remove."""
+    if half.itemsize == 1:
+        return float8.rounded(x, half)
     info = jnp.finfo(half)
     normal = jax.lax.reduce_precision(x, info.nexp, info.nmant)
     if info.nexp == 8:
@@ -117,7 +124,7 @@ class _Body:
                 for body, b in zip(node.bodies, node.call.branches, strict=True)
             ]
             results = self.builder.copy(node, operands, avals, bodies=bodies)
-        elif visit.is_rewritten and node.rounds:
+        elif visit.is_rewritten and (node.rounds or node.name == "quantize"):
             return [self._round_operand(visit, operands[0])]
         elif node.widens or (visit.note.added and node.name == "reduce_precision"):
             return operands

@@ -14,8 +14,8 @@ from jmp_rewrite._autocast import Autocast, Inspection, inspection
 from jmp_rewrite._backward.tangent_map import tangent_map_p
 from jmp_rewrite._inspection import fusions
 from jmp_rewrite._ir import build, marks, paths
-from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, memoized, transform
-from jmp_rewrite._kernels import attention
+from jmp_rewrite._ir.graph import Builder, Function, Graph, Node, Value, memoized, transform
+from jmp_rewrite._kernels import attention, float8
 from jmp_rewrite._kernels.products import half_product_p
 from jmp_rewrite._policy import FULL_DTYPES, Policy
 
@@ -136,11 +136,24 @@ def _expanded(graph: Graph) -> Graph:
         if node.primitive not in (tangent_map_p, half_product_p):
             return builder.copy(node, inputs, bodies=list(map(_expanded, node.bodies)))
 
+        params = dict(node.params)
+        quantized: Sequence[Any] = ()
+        if node.primitive is half_product_p:
+            params["product"], quantized = (
+                params["product"].unquantized(),
+                params["product"].quantized,
+            )
+
         def compute(*operands: Any) -> Sequence[Any]:
-            return jax.tree.leaves(node.primitive.impl(*operands, **node.params))
+            return jax.tree.leaves(node.primitive.impl(*operands, **params))
 
         def copy(inner: Node, operands: Sequence[Value]) -> Sequence[Value]:
             source = inner if node.primitive is tangent_map_p else node
+            if quantized and inner.is_product:
+                operands = [
+                    _quantized(builder, node, i, *x)
+                    for i, x in enumerate(zip(operands, quantized, strict=True))
+                ]
             return builder.copy(inner, operands, site=source.site, note=source.note)
 
         assert node.site is not None
@@ -149,3 +162,10 @@ def _expanded(graph: Graph) -> Graph:
         return builder.inline(_expanded(body), inputs, copy)
 
     return transform(graph, visit)
+
+
+def _quantized(builder: Builder, product: Node, operand: int, value: Value, dtype: Any) -> Value:
+    """One node for the scaling and the cast. It gives the values that the product sees."""
+    note = product.note and product.note._replace(added=True, operand=operand)
+    quantize = Function("quantize", lambda x: [float8.rounded(x, dtype)])
+    return builder.add(quantize, [value], [value.aval_in(dtype)], product.site, note)[0]

@@ -72,7 +72,8 @@ class RangeMeter:
 def _measure(x: Any, scale: Any, half: np.dtype) -> tuple[Any, Any]:
     # A mask's -inf is the same in half. Squares are taken relative to the peak, to stay finite.
     magnitude = jnp.where(jnp.isfinite(x), jnp.abs(x), 0) * scale
-    stored = rounded(jnp.minimum(magnitude, float(jnp.finfo(half).max)), half)
+    limit = jnp.inf if half.itemsize == 1 else float(jnp.finfo(half).max)  # float8 is scaled.
+    stored = rounded(jnp.minimum(magnitude, limit), half)
     peak = jnp.max(magnitude)
     unit = jnp.where(peak > 0, peak, 1)
     terms = [

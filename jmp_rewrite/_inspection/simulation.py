@@ -21,13 +21,15 @@ class Sample(NamedTuple):
 
 
 class Simulation:
-    def __init__(self, samples: Sequence[Sample]) -> None:
+    def __init__(self, samples: Sequence[Sample], only_float8: bool = False) -> None:
+        """With `only_float8`, the other roundings are always on."""
+        self._has_switch = lambda rounding: rounding.is_float8 or not only_float8
         probe = lambda x, switch, half: (jnp.where(switch > 0, rounded(x, half), x), None)
         self._samples = samples
         self._probed = {p: Probed(p, probe) for p in dict.fromkeys(s.program for s in samples)}
         self.visits: dict[str, Visit] = {}
         for probed in self._probed.values():
-            for visit in (rounding.visit for rounding in probed.roundings):
+            for visit in (r.visit for r in probed.roundings if self._has_switch(r)):
                 self.visits.setdefault(visit.path, visit)
         self.flops = dict.fromkeys(self.visits, 0)
         for visit in (visit for program in self._probed for visit in walk(program)):
@@ -37,7 +39,9 @@ class Simulation:
     def error(self, rounding: Collection[str], samples: Sequence[Sample] = ()) -> float:
         def run(sample: Sample) -> float:
             probed = self._probed[sample.program]
-            switches = [found.visit.path in rounding for found in probed.roundings]
+            switches = [
+                r.visit.path in rounding or not self._has_switch(r) for r in probed.roundings
+            ]
             return output_error(probed(sample.inputs, switches), sample.expected)
 
         return max(map(run, samples or self._samples))

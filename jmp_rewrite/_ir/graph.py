@@ -114,6 +114,7 @@ class Node:
     movable: bool = True  # It has no effect, and JAX can differentiate it in either mode.
     kept: Reason | None = None  # Why it runs as written, and so does its derivative.
     note: Note | None = None
+    asked: Reason | None = None  # What the policy says of this product under float8.
 
     @property
     def is_product(self) -> bool:
@@ -230,7 +231,7 @@ class Builder:
     ) -> Sequence[Value]:
         copy = Node(
             *(node.name, node.primitive, node.params, node.op, node.site, (), (), node.call),
-            *(node.bodies, node.movable, node.kept, node.note),
+            *(node.bodies, node.movable, node.kept, node.note, node.asked),
         )
         for field, value in changes.items():
             setattr(copy, field, value)

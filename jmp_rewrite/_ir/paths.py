@@ -6,7 +6,7 @@ no scope, and does not depend on shapes.
 
 import fnmatch
 import re
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jmp_rewrite._ir.graph import Builder, Graph, Node, Site, Value, memoized, transform
@@ -27,26 +27,33 @@ _NOTHING = _Selection()
 _Picker = Callable[[Node, Site], Reason | None]
 
 
-def keep(graph: Graph, globs: Sequence[str], denied: Container[str]) -> tuple[Graph, list[str]]:
-    """Keeps the ops that the globs match, and the denied calls. Also gives the unmatched globs."""
-    if not globs and not any(node.call and node.name in denied for node in graph.walk()):
+def keep(
+    graph: Graph, globs: Mapping[Reason, Sequence[str]], denied: Container[str]
+) -> tuple[Graph, list[tuple[Reason, str]]]:
+    """Marks the denied calls, and each op with the first reason whose globs match it.
+
+    Also gives the globs that match nothing.
+    """
+    entries = [(reason, glob) for reason in globs for glob in globs[reason]]
+    if not entries and not any(node.call and node.name in denied for node in graph.walk()):
         return graph, []
-    any_glob = re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)")
-    exact, matched = set(globs), []
+    patterns = {r: re.compile("|".join(map(fnmatch.translate, g))) for r, g in globs.items() if g}
+    matched = []
 
     def pick(node: Node, site: Site) -> Reason | None:
         if node.call:
             return Reason.DENIED_CALL if node.name in denied else None
-        # A path as `explain` prints it matches itself, even with a `[` in a scope's name.
-        if site.path in exact or any_glob.match(site.path):
-            matched.append(site.path)
-            return Reason.KEEP_FLOAT32
+        for reason, pattern in patterns.items():
+            # A path as `explain` prints it matches itself, even with a `[` in a scope's name.
+            if site.path in globs[reason] or pattern.match(site.path):
+                matched.append(site.path)
+                return reason
         return None
 
     kept = _apply(graph, _select(graph, None, pick))
     return kept, [
-        glob
-        for glob in globs
+        (reason, glob)
+        for reason, glob in entries
         if not any(path == glob or fnmatch.fnmatchcase(path, glob) for path in matched)
     ]
 
@@ -150,7 +157,9 @@ def _apply(graph: Graph, selection: _Selection) -> Graph:
     inner = {graph.nodes[index]: bodies for index, bodies in selection.calls}
 
     def visit(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        if reason := reasons.get(node):
+        if (reason := reasons.get(node)) in (Reason.KEEP_BFLOAT16, Reason.FORCE_FLOAT8):
+            return builder.copy(node, inputs, asked=reason)
+        if reason:
             bodies = [kept_whole(body, reason) for body in node.bodies]
             return builder.copy(node, inputs, kept=node.kept or reason, bodies=bodies)
         selections = inner.get(node, [_NOTHING] * len(node.bodies))

@@ -52,6 +52,15 @@ class Reason(enum.Enum):
     SCALED_DOWN = "returns float32: the result is scaled down later, and could overflow first"
     READ_EXACTLY = "returns float32: a reader is not known to tolerate rounding"
 
+    # Under float8.
+    FLOAT8 = "a large dense product, in float8"
+    FORCE_FLOAT8 = "in float8: matches force_float8"
+    KEEP_BFLOAT16 = "not float8: matches keep_bfloat16"
+    NOT_DENSE = "not float8: it is attention, a convolution or batched"
+    TOO_SMALL = "not float8: under 1,024 rows, or another size is under 2,048"
+    OUTPUT_LAYER = "not float8: an output layer, as no other layer follows it"
+    OWN_BACKWARD = "not float8: write jax.grad(autocast(f)), not autocast(jax.grad(f))"
+
     # Values that are stored in half.
     ONLY_PRODUCTS = "stored in half: only products read it"
     ONLY_SUMMED = "stored in half: only products read it, directly or through sums"

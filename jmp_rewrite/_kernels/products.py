@@ -17,6 +17,7 @@ from jax.extend.core import Literal, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jmp_rewrite import _compat
+from jmp_rewrite._kernels import float8
 from jmp_rewrite._kernels.casts import cast
 
 
@@ -28,13 +29,21 @@ class Product:
     params: tuple[tuple[str, Any], ...]
     half: np.dtype
     mapped: tuple[tuple[tuple[int | None, ...], Any], ...] = ()  # Each `vmap` around it.
+    quantized: tuple[np.dtype, ...] = ()  # The operands' float8 dtypes, if they have any.
 
     def __call__(self, dtype: np.dtype, *operands: Any) -> Any:
         params = dict(self.params, precision=None, preferred_element_type=dtype)
+        if float8.COTANGENTS in self.quantized:  # The default accumulates in fewer bits.
+            params["precision"] = (lax.Precision.HIGHEST,) * 2
         fun = functools.partial(self.primitive.bind, **params)
+        if self.quantized:
+            fun = functools.partial(float8.multiply, fun, self.quantized)
         for in_axes, spmd_name in self.mapped:
             fun = jax.vmap(fun, in_axes, spmd_axis_name=spmd_name)
         return fun(*operands)
+
+    def unquantized(self) -> "Product":
+        return dataclasses.replace(self, quantized=())
 
     def rounded(self, x: Any) -> Any:
         return x if x.dtype == self.half else cast(x, self.half)
@@ -42,6 +51,8 @@ class Product:
 
 def multiply(*operands: Any, product: Product, dtype: np.dtype, **_: Any) -> list[Any]:
     """Binds JAX's own primitive, which checkpoint policies look for, on half operands."""
+    if product.quantized:
+        return [half_product_p.bind(*operands, product=product, dtype=dtype)]
     result = product(dtype, *operands)
     return [result if dtype == product.half else _with_half_tangent(product, result, *operands)]
 
@@ -89,7 +100,7 @@ def _transpose(cotangent: Any, *operands: Any, product: Product, dtype: np.dtype
 
     def pull_back(cotangent: Any, other: Any, *rest: Any) -> Sequence[Any]:
         def fun(x: Any) -> Any:
-            return product(linear.dtype, *((other, x) if i else (x, other)), *rest)
+            return product.unquantized()(linear.dtype, *((other, x) if i else (x, other)), *rest)
 
         return jax.linear_transpose(fun, linear)(cotangent)
 
@@ -98,10 +109,17 @@ def _transpose(cotangent: Any, *operands: Any, product: Product, dtype: np.dtype
     avals = [jax.typeof(x).update(dtype=linear.dtype) for x in factors]
     jaxpr, consts = _compat.trace_flat(pull_back, [*avals, *map(jax.typeof, rest)])
     env: dict[Any, Any] = dict(zip(jaxpr.invars, [*consts, *factors, *rest], strict=True))
+    from_cotangent = [jaxpr.invars[len(consts)]]
     for eqn in jaxpr.eqns:
+        is_cotangent = [v in from_cotangent for v in eqn.invars]
+        from_cotangent += eqn.outvars if any(is_cotangent) else []
         inputs = [v.val if isinstance(v, Literal) else env[v] for v in eqn.invars]
         if "preferred_element_type" in eqn.params:
             backward = Product(eqn.primitive, tuple(eqn.params.items()), product.half)
+            if product.quantized:
+                other = product.quantized[1 - i]
+                dtypes = (float8.of_cotangent_times(other) if c else other for c in is_cotangent)
+                backward = dataclasses.replace(backward, quantized=tuple(dtypes))
             results = multiply(*inputs, product=backward, dtype=linear.dtype)
         else:
             results = _compat.bind(eqn.primitive, inputs, eqn.params)

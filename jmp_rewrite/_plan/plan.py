@@ -5,19 +5,21 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jmp_rewrite._compat import Kind
 from jmp_rewrite._ir import products
 from jmp_rewrite._ir.graph import Graph, Node, Value, memoized
 from jmp_rewrite._ir.ops import Family, OpClass
 from jmp_rewrite._ir.reasons import Note, Reason
-from jmp_rewrite._plan import facts, needs, uses
+from jmp_rewrite._plan import facts, float8, needs, uses
 from jmp_rewrite._plan.facts import Analysis, Fact, Origin, Rounded
 from jmp_rewrite._plan.needs import Level
 from jmp_rewrite._plan.rules import Format, Rules
 from jmp_rewrite._plan.uses import Use
 
 Formats = tuple[Format | None, ...]
+_E4M3 = jnp.dtype(jnp.float8_e4m3fn)
 
 
 class Context(NamedTuple):
@@ -158,10 +160,14 @@ class _Planner:
     def _product(self, node: Node, reason: Reason) -> Step:
         (result,) = node.outputs
         why = self._why_float32_result(node) if result.is_float32 else None
+        operand = self.half
+        if self.rules.float8:
+            reason = float8.verdict(self.analysis, node, self.uses.of(result))
+            operand = operand._replace(quantized=_E4M3 if reason in float8.CHOSEN else None)
         return Step(
             node,
             Note(reason, why),
-            operands=(self.half, self.half) + (None,) * len(node.inputs[2:]),  # An int8 one too.
+            operands=(operand, operand) + (None,) * len(node.inputs[2:]),  # An int8 one too.
             results=(self.half if result.is_float32 and not why else None,),
             gradients=tuple(None if self._sums_a_batch(node, i) else self.half for i in (0, 1)),
             linear=self.analysis.fact(result).tangent,

@@ -26,12 +26,14 @@ class Format(NamedTuple):
 
     dtype: np.dtype
     saturating: bool = False  # Finite values beyond the dtype's range become its largest.
+    quantized: np.dtype | None = None  # A product then scales it into this dtype.
 
 
 class Rules(NamedTuple):
     half: Format
     overrides: tuple[tuple[str, str], ...] = ()
     guards: bool = True
+    float8: bool = False
     differentiated: bool = True  # Otherwise no gradient is ever summed through a loop.
     fusing: Any = None  # How to fuse a custom rule, which is traced late.
 

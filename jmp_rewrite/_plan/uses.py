@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jmp_rewrite._compat import Kind
-from jmp_rewrite._ir import memory
+from jmp_rewrite._ir import memory, products
 from jmp_rewrite._ir.graph import Node, Value, memoized
 from jmp_rewrite._ir.ops import Family, OpClass
 from jmp_rewrite._ir.reasons import Reason
@@ -31,6 +31,7 @@ class Readers(NamedTuple):
 class Use(NamedTuple):
     need: Need = Need()
     readers: Readers = Readers()
+    before_a_layer: bool = False  # It reaches a product, through any ops on floats.
 
     @property
     def only_products(self) -> bool:
@@ -58,7 +59,7 @@ class Use(NamedTuple):
         return self.readers.later_stage and (self.readers.sum or self.readers.arithmetic)
 
     def read(self, **kinds: bool) -> "Use":
-        return Use(self.need, self.readers._replace(**kinds))
+        return self._replace(readers=self.readers._replace(**kinds))
 
 
 UNUSED = Use()
@@ -74,7 +75,7 @@ PASSED_ON = Use(needs.TOLERANT, _AS_TRACED)  # To JAX, at the traced dtype, from
 @functools.lru_cache(maxsize=4096)
 def join(first: Use, second: Use) -> Use:
     readers = Readers(*map(max, first.readers, second.readers))
-    return Use(first.need.join(second.need), readers)
+    return Use(first.need.join(second.need), readers, first.before_a_layer or second.before_a_layer)
 
 
 class Uses(NamedTuple):
@@ -112,6 +113,9 @@ def find_uses(analysis: Analysis, outputs: tuple[Use, ...]) -> Uses:
             if reason := _why_kept(analysis, node, result):
                 kept[node] = reason
             operands = _through_op(analysis, node, result, node in kept)
+            if analysis.rules.float8 and (result.before_a_layer or _is_a_layer(node)):
+                pairs = zip(node.inputs, operands, strict=True)
+                operands = [use._replace(before_a_layer=v.is_inexact) for v, use in pairs]
         for v, use in zip(node.inputs, operands, strict=True):
             add(v, use)
     return Uses(values, body_outputs, call_operands, kept)
@@ -134,6 +138,13 @@ def may_repeat(node: Node) -> bool:
     if node.name == "broadcast_in_dim":
         return facts.expands(node)
     return node.op.repeats_elements and not node.params.get("unique_indices", False)
+
+
+def _is_a_layer(node: Node) -> bool:
+    """A product, but not one of the backward pass, nor the inner product of a loss."""
+    if not node.holds_products or (node.site and node.site.backward):
+        return False
+    return node.name != "dot_general" or max(products.free_size(node, i) for i in (0, 1)) > 1
 
 
 def _why_kept(analysis: Analysis, node: Node, result: Use) -> Reason | None:
@@ -250,5 +261,5 @@ def _through_call(
         operands[i] = use  # The loop may not run at all.
     for i in (*call.carried, *call.summed):
         if sums_gradients or not operands[i].only_products_or_lookups:
-            operands[i] = Use(operands[i].need, BY_ARITHMETIC.readers)
+            operands[i] = operands[i]._replace(readers=BY_ARITHMETIC.readers)
     return branch_outputs, operands

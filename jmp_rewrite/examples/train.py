@@ -1,5 +1,6 @@
 """Trains one float32 model on handwritten digits in float32, bfloat16 and float16.
 
+Then it trains a small transformer on text, and generates from a half cache.
 Run it with `python -m jmp_rewrite.examples.train`.
 """
 
@@ -23,6 +24,8 @@ try:
     from sklearn.datasets import load_digits
     from sklearn.model_selection import train_test_split
     from tqdm import tqdm
+
+    from jmp_rewrite.examples import text
 except ModuleNotFoundError as error:
     error.add_note('Install jmp_rewrite with its examples extra: pip install ".[examples]"')
     raise
@@ -165,6 +168,12 @@ def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m jmp_rewrite.examples.train", description=__doc__)
     parser.add_argument("--steps", type=int, default=STEPS, help="default: %(default)s")
     parser.add_argument(
+        "--text-steps",
+        type=int,
+        default=text.STEPS,
+        help="the transformer's, or 0 to skip it; default: %(default)s",
+    )
+    parser.add_argument(
         "--plot", type=pathlib.Path, metavar="FILE", help="save the loss and scale curves"
     )
     parser.add_argument(
@@ -178,6 +187,8 @@ def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if args.steps < 1:
         parser.error(f"--steps must be at least 1; got {args.steps}")
+    if args.text_steps < 0:
+        parser.error(f"--text-steps cannot be negative; got {args.text_steps}")
     if not 1e-12 <= args.loss_weight <= 1e12:
         parser.error(f"--loss-weight must be from 1e-12 to 1e12; got {args.loss_weight}")
     if args.plot and not args.plot.parent.is_dir():
@@ -200,6 +211,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.plot:
         save_plot(runs, args.plot)
         print(f"Saved the curves to {args.plot}")
+    if args.text_steps:
+        trained = text.train(amp.Policy(dtype="bfloat16"), args.text_steps)
+        print(f"\nA bfloat16 transformer has a test loss of {trained.test_loss:.2f}, and writes:")
+        print(text.generate(trained.params, "The "))
 
 
 if __name__ == "__main__":

@@ -98,3 +98,11 @@ def test_the_architecture_of_an_nvidia_gpu_is_recognized():
         pytest.skip("needs an NVIDIA GPU")
     major = int(device.compute_capability.partition(".")[0])
     assert str(amp.preferred_dtype()) == {5: "None", 6: "None", 7: "float16"}.get(major, "bfloat16")
+
+
+@pytest.mark.filterwarnings("ignore:This device")
+def test_float8_gradients_stay_near_float32():
+    loss = lambda w: jnp.mean(jnp.tanh(jax.nn.gelu(normal(0, 256, 256) @ w) @ w) ** 2)
+    half = amp.autocast(loss, policy=amp.Policy(dtype="float8", force_float8="*"))
+    w = normal(1, 256, 256) / 16
+    assert 0.01 < error(jax.jit(jax.grad(half))(w), jax.grad(loss)(w)) < 0.2
