@@ -5,7 +5,7 @@ docs/devices.md gives the sources.
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -58,6 +58,19 @@ def has_float8_units(device: Any) -> bool:
     capability = targets.capability_of(device) or ""
     is_recent_amd = bool(re.match(r"gfx(95|12)", capability))
     return is_recent_amd or (targets.nvidia_version(capability) or (0, 0)) >= (8, 9)
+
+
+class Device(NamedTuple):
+    """What choosing a kernel reads of a device."""
+
+    platform: str
+    device_kind: str
+    compute_capability: str
+
+    @classmethod
+    def default(cls) -> "Device":
+        device = default_device()
+        return cls(*(str(getattr(device, field, "")) for field in cls._fields))
 
 
 def default_device() -> Any:

@@ -9,7 +9,7 @@ import jax
 from jmp_rewrite import _compat, _fuse, _warnings
 from jmp_rewrite._boundary import Traced, is_half
 from jmp_rewrite._compat import Kind
-from jmp_rewrite._devices import default_device
+from jmp_rewrite._devices import Device
 from jmp_rewrite._emit import dual
 from jmp_rewrite._emit.program import emit
 from jmp_rewrite._ir import build, interpreter, marks, paths
@@ -154,7 +154,7 @@ def rules_of(policy: Policy) -> Rules:
         moves_scales=rules.guards and rules.has_narrow_range,
         attention=policy.attention,
         tile_bytes=policy.tile_bytes,
-        device=default_device(),
+        device=Device.default(),
     )
     return rules._replace(fusing=options)
 

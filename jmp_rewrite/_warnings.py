@@ -1,6 +1,6 @@
 """What a rewrite did not do that the user would expect of it."""
 
-from jmp_rewrite._devices import default_device, has_float8_units
+from jmp_rewrite._devices import Device, has_float8_units
 from jmp_rewrite._ir.graph import Graph
 from jmp_rewrite._ir.products import asked_precision
 from jmp_rewrite._ir.reasons import Reason
@@ -58,7 +58,7 @@ def about_float8(planned: Plan) -> list[str]:
             "No product is eligible for float8, so this function runs in bfloat16. "
             "explain(fun)(*args).ops gives the reason for each."
         ]
-    if not has_float8_units(device := default_device()):
+    if not has_float8_units(device := Device.default()):
         return [
             f"This device ({device.device_kind}) has no float8 units, so float8 is emulated: the "
             "values are right, but it is slower than dtype='bfloat16'."

@@ -24,7 +24,7 @@ def docstring_examples():
             continue
         try:
             module = importlib.import_module(found.name)
-        except ModuleNotFoundError as error:
+        except ImportError as error:
             if not missing_extra(error):
                 raise
             skip = pytest.mark.skip(reason=f"needs {missing_extra(error)}")
@@ -53,7 +53,7 @@ def test_page(page):
         source = "\n" * text.count("\n", 0, block.start(1)) + block[1]
         try:
             exec(compile(source, str(page), "exec"), namespace)
-        except ModuleNotFoundError as error:
+        except ImportError as error:
             if not missing_extra(error):
                 raise
             missing.append(missing_extra(error))

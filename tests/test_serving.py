@@ -5,7 +5,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from helpers import HALVES, TOLERANCE, as_planned, equations, error, normal
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
@@ -67,6 +66,8 @@ def linen_decoder():
 
 
 def nnx_decoder():
+    from flax import nnx
+
     layer = nnx.MultiHeadAttention(2, 32, decode=True, rngs=nnx.Rngs(0))
     layer.init_cache(TOKENS.shape)
     structure, *state = nnx.split(layer, nnx.Param, nnx.Cache)
@@ -98,6 +99,8 @@ def test_a_cache_stays_half_from_step_to_step(decoder, stored):
 
 
 def test_an_nnx_module_keeps_its_half_cache():
+    from flax import nnx
+
     layer = nnx.MultiHeadAttention(2, 32, decode=True, rngs=nnx.Rngs(0))
     layer.init_cache(TOKENS.shape)
     call = lambda layer, x: layer(x)
@@ -226,3 +229,23 @@ def test_a_collective_carries_half_only_for_readers_that_round(name, dtype):
     assert sent(f) == [dtype]
     actual = as_planned(jax.grad(amp.autocast(f, dtype=dtype)))(W)
     assert error(actual, jax.jit(jax.grad(f))(W)) < TOLERANCE[dtype]
+
+
+def test_under_a_mesh_only_a_residual_branch_returns_half():
+    def loss(x, target):
+        x += jnp.tanh(x) @ W
+        return jax.nn.logsumexp(x @ W) + jnp.mean((x @ W - target) ** 2)
+
+    with jax.set_mesh(jax.make_mesh((4,), ("d",), (AxisType.Auto,))):
+        ops = amp.explain(loss, dtype="bf16")(X, X).ops
+    assert [op.result_dtype for op in ops if op.flops] == ["bfloat16", "float32", "float32"]
+
+
+def test_a_table_is_cast_before_scanned_layers_but_not_before_plain_arithmetic():
+    def f(embedding, factors, weights):
+        rows = jnp.arange(8)
+        x = lax.scan(lambda x, w: (x + jnp.tanh(x @ w), None), embedding[rows], weights)[0]
+        return jax.nn.standardize(x) @ W, factors[rows].sum(-1)
+
+    cast = amp.cast_inputs(f, dtype="bf16")(W + 1, W + 2, jnp.stack([W, W]))
+    assert dtypes(cast) == ("bfloat16", "float32", "bfloat16")

@@ -177,11 +177,7 @@ class _Planner:
         use = self.uses.of(node.outputs[0])
         if not self.rules.guards or not products.can_return_float32(node):
             return None
-        if (
-            self._may_be_all_reduced(node)
-            and use.need.allows_a_rounded_term
-            and use.need.why is not Reason.EXPONENT
-        ):
+        if use.is_a_roundable_branch and self._may_be_all_reduced(node):
             return None
         if use.only_joins_a_stream:
             return Reason.JOINS_STREAM
@@ -212,7 +208,7 @@ class _Planner:
             is_computed = source is not None and source.op.family is not Family.MOVE
             return found[0].only_products and (made[0].is_activation or is_computed)
         return all(fact.rounded is not Rounded.NO for fact in made) and all(
-            use.need.allows_a_rounded_term for use in found
+            use.need.allows_rounding or use.is_a_roundable_branch for use in found
         )
 
     def _sums_a_batch(self, node: Node, operand: int) -> bool:

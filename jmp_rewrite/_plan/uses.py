@@ -11,7 +11,7 @@ from jmp_rewrite._ir.ops import Family, OpClass
 from jmp_rewrite._ir.reasons import Reason
 from jmp_rewrite._plan import facts, needs, recurrences
 from jmp_rewrite._plan.facts import Analysis, Origin, Rounded
-from jmp_rewrite._plan.needs import Need
+from jmp_rewrite._plan.needs import Level, Need
 
 
 class Readers(NamedTuple):
@@ -23,6 +23,7 @@ class Readers(NamedTuple):
     arithmetic: bool = False
     as_traced: bool = False  # The caller, or an op that is not rewritten. Rounding gains nothing.
     stream: bool = False  # It is added to a float32 stream, perhaps after a bias or a scale.
+    skip_connection: bool = False  # That stream has other readers too.
     off_stream: bool = False
     from_memory: bool = False
     later_stage: bool = False  # It is read at once, and again after a product.
@@ -53,6 +54,12 @@ class Use(NamedTuple):
     @property
     def only_joins_a_stream(self) -> bool:
         return self.readers.stream and not self.readers.off_stream
+
+    @property
+    def is_a_roundable_branch(self) -> bool:
+        """Whether it is a residual layer's result, whose rounding the stream dilutes."""
+        joins = self.only_joins_a_stream and self.readers.skip_connection
+        return joins and self.need.allows_a_rounded_term
 
     @property
     def is_stream(self) -> bool:
@@ -113,7 +120,7 @@ def find_uses(analysis: Analysis, outputs: tuple[Use, ...]) -> Uses:
             if reason := _why_kept(analysis, node, result):
                 kept[node] = reason
             operands = _through_op(analysis, node, result, node in kept)
-            if analysis.rules.float8 and (result.before_a_layer or _is_a_layer(node)):
+            if result.before_a_layer or _is_a_layer(node):
                 pairs = zip(node.inputs, operands, strict=True)
                 operands = [use._replace(before_a_layer=v.is_inexact) for v, use in pairs]
         for v, use in zip(node.inputs, operands, strict=True):
@@ -173,8 +180,7 @@ def _readers(analysis: Analysis, node: Node, op_class: OpClass | None, use: Use)
     count, result = len(node.inputs), use.readers
     if op_class is None:
         return [_AS_TRACED] * count
-    tolerated = use.need.allows_a_rounded_term and not use.only_products
-    if op_class is OpClass.CLEAR and tolerated and _looks_up_rows(analysis, node):
+    if op_class is OpClass.CLEAR and _looks_up_rows(analysis, node) and _is_an_embedding(use):
         return [Readers(lookup=True, off_stream=True)] * count
     if op_class is OpClass.CLEAR and moves_exactly(analysis, node):
         if node.op.family is Family.CLIP or node.name == "select_n" or may_repeat(node):
@@ -186,6 +192,12 @@ def _readers(analysis: Analysis, node: Node, op_class: OpClass | None, use: Use)
     summed = use.only_products_or_sums and _is_sum(analysis, node)
     reader = Readers(sum=summed, arithmetic=not summed, from_memory=node.op.takes_half)
     return [_with_stream(analysis, node, i, reader, result) for i in range(count)]
+
+
+def _is_an_embedding(use: Use) -> bool:
+    """Whether rows start a stream of layers, which may be a loop's state."""
+    need = use.need._replace(level=Level.DILUTED) if use.need.why is Reason.CARRIED else use.need
+    return use.before_a_layer and need.allows_a_rounded_term and not use.only_products
 
 
 def _looks_up_rows(analysis: Analysis, node: Node) -> bool:
@@ -215,8 +227,10 @@ def _with_stream(
     if family is not Family.ADD and full_size:
         return reader._replace(off_stream=True)
     if any(analysis.fact(v).rounded is Rounded.NO for v in full_size):
-        return reader._replace(stream=True)
-    return reader._replace(stream=result.stream, off_stream=result.off_stream)
+        return reader._replace(stream=True, skip_connection=needs.is_residual(analysis, node))
+    return reader._replace(
+        stream=result.stream, skip_connection=result.skip_connection, off_stream=result.off_stream
+    )
 
 
 def _through_call(

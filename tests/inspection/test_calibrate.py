@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from helpers import error, normal, products
 
 import jmp_rewrite as amp
@@ -21,6 +20,8 @@ def stack(layers, x):
 
 
 def nnx_model():
+    from flax import nnx
+
     layers = nnx.List([nnx.Linear(12, 12, rngs=nnx.Rngs(i)) for i in range(3)])
     layers[1].kernel[...] *= 1e5
     return stack, layers

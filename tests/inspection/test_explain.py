@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from helpers import PRODUCTS, normal, products
 from jax import lax
 from jax.sharding import Mesh
@@ -90,6 +89,8 @@ def test_an_outer_autocast_is_unwrapped():
 
 
 def test_nnx_state_is_left_alone():
+    from flax import nnx
+
     norm = nnx.BatchNorm(12, rngs=nnx.Rngs(0))
     amp.explain(lambda norm, x: norm(x @ W + 1), dtype="bf16")(norm, X)
     assert not norm.mean[...].any()

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import nnx
 from helpers import normal
 
 import jmp_rewrite as amp
@@ -34,6 +33,8 @@ def test_static_leaves_stay_static():
 
 
 def test_an_overflow_stays_out_of_nnx_batch_statistics():
+    from flax import nnx
+
     model = nnx.BatchNorm(3, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, amp.with_loss_scaling(optax.sgd(0.1)), wrt=nnx.Param)
 
@@ -53,6 +54,8 @@ def test_an_overflow_stays_out_of_nnx_batch_statistics():
 
 
 def test_nnx_random_streams_are_rolled_back():
+    from flax import nnx
+
     rngs = nnx.Rngs(0)
     old = nnx.clone(nnx.state(rngs))
     first = rngs.normal(())

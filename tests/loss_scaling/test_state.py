@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 from helpers import normal
 
@@ -70,6 +69,8 @@ def test_training_resumes_bit_identically(round_trip, tmp_path):
 
 
 def nnx_optimizer():
+    from flax import nnx
+
     return nnx.Optimizer(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), OPTIMIZER, wrt=nnx.Param)
 
 

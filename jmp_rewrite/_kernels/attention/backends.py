@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jmp_rewrite import _compat
 from jmp_rewrite._kernels import targets
-from jmp_rewrite._kernels.attention.maths import Spec
+from jmp_rewrite._kernels.attention.maths import Spec, of_moving
 
 _LOWEST_BIAS = -1e30  # Tokamax multiplies a bias by log2(e), which `finfo.min` does not survive.
 
@@ -36,10 +36,8 @@ def _dry_run(spec: Spec, avals: tuple[Any, ...]) -> str | None:
 
     def both_passes(q: Any, k: Any, v: Any, mask: Any, bias: Any) -> Any:
         q, k, v, even = padded(q, k, v, spec)
-        out, pull_back = jax.vjp(
-            lambda *x: BACKENDS[spec.kernel].run(*x, mask, bias, even), q, k, v
-        )
-        return pull_back(out)
+        out, leaves, tree, _ = linearized((q, k, v, mask, bias), even)
+        return tree.unflatten(leaves)(out)
 
     try:
         with _compat.without_mesh_axes(jax.sharding.get_abstract_mesh()):
@@ -47,6 +45,23 @@ def _dry_run(spec: Spec, avals: tuple[Any, ...]) -> str | None:
     except (ImportError, RuntimeError, ValueError) as error:
         return str(error).partition("\n")[0].rstrip(".")
     return None
+
+
+def linearized(operands: Sequence[Any], spec: Spec) -> tuple[Any, list[Any], Any, list[int]]:
+    """The kernel's result, its pullback's leaves and tree, and the leaves that the kernel made."""
+    fun, primals = of_moving(BACKENDS[spec.kernel].run, operands, spec)
+    out, pull_back = jax.vjp(fun, *primals)
+    leaves, tree = jax.tree.flatten(pull_back)
+    if not (count := BACKENDS[spec.kernel].statistics):
+        return out, leaves, tree, []
+    batch, rows, heads, _ = out.shape
+    made = [i for i, x in enumerate(leaves) if not any(x is operand for operand in operands)]
+    results = [i for i in made if (leaves[i].shape, leaves[i].dtype) == (out.shape, out.dtype)]
+    statistics = [i for i in made if leaves[i].shape == (batch, heads, rows)]
+    statistics = [i for i in statistics if leaves[i].dtype == jnp.float32]
+    if (len(results), len(statistics)) != (1, count):
+        raise NotImplementedError("this version saves unknown values for its backward pass")
+    return out, leaves, tree, results + statistics
 
 
 def padded(q: Any, k: Any, v: Any, spec: Spec) -> tuple[Any, Any, Any, Spec]:

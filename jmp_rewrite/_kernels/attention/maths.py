@@ -5,13 +5,14 @@ bias broadcast to `[batch, heads, rows, columns]`, and are placeholders where th
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+MOVING = (0, 1, 2, 4)  # The operands that have derivatives: all but the mask.
 VALUES_SCOPE = "values"  # Tells the second product from the first, for reports.
 SWALLOWS_SCORES = -1e9  # Added to a score, a constant this low leaves none of its bits.
 
@@ -27,6 +28,12 @@ class Spec(NamedTuple):
     fill: float = -math.inf  # What hidden scores become,
     additive: bool = False  # or what is added to them.
     columns: int | None = None  # How many keys there are before the padding, if there is any.
+
+
+def of_moving(fun: Callable[..., Any], operands: Sequence[Any], spec: Spec) -> tuple[Any, Any]:
+    """`fun` as a function of the operands that have derivatives, and those."""
+    moving = [operands[i] for i in MOVING]
+    return lambda q, k, v, bias: fun(q, k, v, operands[3], bias, spec), moving
 
 
 def visible(spec: Spec, mask: Any, rows: int, columns: int) -> Any:

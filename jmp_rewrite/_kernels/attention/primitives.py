@@ -19,22 +19,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jmp_rewrite import _compat
 from jmp_rewrite._kernels import lowering
 from jmp_rewrite._kernels.attention import maths
-from jmp_rewrite._kernels.attention.backends import BACKENDS, padded
-from jmp_rewrite._kernels.attention.maths import Spec
-
-_MOVING = (0, 1, 2, 4)  # All operands but the mask.
+from jmp_rewrite._kernels.attention.backends import BACKENDS, linearized, padded
+from jmp_rewrite._kernels.attention.maths import MOVING, Spec
 
 
 def attend(q: Any, k: Any, v: Any, mask: Any, bias: Any, spec: Spec) -> Any:
     rows = q.shape[1]
     q, k, v, spec = padded(q, k, v, spec)
     return forward_p.bind(q, k, v, mask, bias, spec=spec)[0][:, :rows]
-
-
-def _of_moving(fun: Callable[..., Any], operands: Sequence[Any], spec: Spec) -> tuple[Any, Any]:
-    return lambda q, k, v, bias: fun(q, k, v, operands[3], bias, spec), [
-        operands[i] for i in _MOVING
-    ]
 
 
 def _forward(*operands: Any, spec: Spec) -> list[Any]:
@@ -44,40 +36,20 @@ def _forward(*operands: Any, spec: Spec) -> list[Any]:
 
 
 def _tangent(*operands: Any, spec: Spec) -> list[Any]:
-    fun, primals = _of_moving(maths.reference, operands, spec)
+    fun, primals = maths.of_moving(maths.reference, operands, spec)
     return [jax.jvp(fun, primals, list(operands[-4:]))[1]]
 
 
 def _backward(*operands: Any, spec: Spec) -> list[Any]:
-    fun, primals = _of_moving(maths.reference, operands, spec)
+    fun, primals = maths.of_moving(maths.reference, operands, spec)
     return list(jax.vjp(fun, *primals)[1](operands[-1]))
-
-
-def _linearized(operands: Sequence[Any], spec: Spec) -> tuple[Any, list[Any], Any, list[int]]:
-    """The kernel's result, its pullback's leaves and tree, and the leaves that the kernel made."""
-    fun, primals = _of_moving(BACKENDS[spec.kernel].run, operands, spec)
-    out, pull_back = jax.vjp(fun, *primals)
-    leaves, tree = jax.tree.flatten(pull_back)
-    if not (count := BACKENDS[spec.kernel].statistics):
-        return out, leaves, tree, []
-    batch, rows, heads, _ = out.shape
-    made = [i for i, x in enumerate(leaves) if not any(x is operand for operand in operands)]
-    results = [i for i in made if (leaves[i].shape, leaves[i].dtype) == (out.shape, out.dtype)]
-    statistics = [i for i in made if leaves[i].shape == (batch, heads, rows)]
-    statistics = [i for i in statistics if leaves[i].dtype == jnp.float32]
-    if (len(results), len(statistics)) != (1, count):
-        raise NotImplementedError(
-            f"This version of {spec.kernel} saves other values for its backward pass than "
-            "jmp_rewrite knows. Upgrade jmp_rewrite, or use Policy(attention='off')."
-        )
-    return out, leaves, tree, results + statistics
 
 
 def _kernel_forward(*operands: Any, spec: Spec) -> list[Any]:
     statistics: list[Any] = []
 
     def kernel(*operands: Any) -> Any:
-        out, leaves, _, made = _linearized(operands, spec)
+        out, leaves, _, made = linearized(operands, spec)
         statistics.extend(leaves[i] for i in made[1:])
         return out
 
@@ -88,7 +60,7 @@ def _kernel_backward(*operands: Any, spec: Spec) -> list[Any]:
     saved = operands[5:-1]
 
     def pull_back(operands: Sequence[Any], cotangent: Any) -> Any:
-        _, leaves, tree, made = _linearized(operands, spec)
+        _, leaves, tree, made = linearized(operands, spec)
         replaced = dict(zip(made, saved, strict=False))  # So the forward kernel is dead code.
         dq, dk, dv, dbias = tree.unflatten(replaced.get(i, x) for i, x in enumerate(leaves))(
             cotangent
@@ -97,7 +69,9 @@ def _kernel_backward(*operands: Any, spec: Spec) -> list[Any]:
 
     kernel = jax.custom_vjp(lambda *_: saved[0])
     kernel.defvjp(lambda *operands: (saved[0], operands), pull_back)
-    fun, primals = _of_moving(functools.partial(maths.with_hidden_rows, kernel), operands, spec)
+    fun, primals = maths.of_moving(
+        functools.partial(maths.with_hidden_rows, kernel), operands, spec
+    )
     return list(jax.vjp(fun, *primals)[1](operands[-1]))
 
 
@@ -123,7 +97,7 @@ def _forward_types(q: Any, k: Any, v: Any, *_: Any, spec: Spec) -> list[Any]:
 
 def _forward_jvp(primals: Any, tangents: Any, *, spec: Spec) -> tuple[Any, Any]:
     results = forward_p.bind(*primals, spec=spec)
-    moving = [ad.instantiate_zeros(tangents[i]) for i in _MOVING]
+    moving = [ad.instantiate_zeros(tangents[i]) for i in MOVING]
     (tangent,) = tangent_p.bind(*primals, *results, *moving, spec=spec)
     return results, [tangent, *(ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results[1:])]
 
@@ -215,7 +189,7 @@ def _primitive(name: str, result_types: Callable[..., Any]) -> Primitive:
 
 forward_p = _primitive("attention_forward", _forward_types)
 tangent_p = _primitive("attention_tangent", lambda *avals, spec: [avals[5]])
-backward_p = _primitive("attention_backward", lambda *avals, spec: [avals[i] for i in _MOVING])
+backward_p = _primitive("attention_backward", lambda *avals, spec: [avals[i] for i in MOVING])
 THROUGH_XLA = {forward_p: _forward, tangent_p: _tangent, backward_p: _backward}
 
 ad.primitive_jvps[forward_p] = _forward_jvp
