@@ -124,4 +124,4 @@ def _running(model: Model) -> Tree:
 
 @functools.cache
 def _moment_shapes(model: Model) -> Tree:
-    return jax.eval_shape(model.loss, *model.shapes())[1]
+    return jax.eval_shape(model.loss, *model.shapes())[1] if isinstance(model, ImageModel) else []

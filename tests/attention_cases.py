@@ -80,6 +80,14 @@ def spelled_out_softmax(s):
 # Each with what the report says that the kernel was told.
 FUSED = {
     "own_softmax": (by_hand(normalize=spelled_out_softmax), "no mask"),
+    "head_mask_of_ones": (
+        by_hand(
+            normalize=lambda s: jnp.einsum(
+                "bhts,h->bhts", jax.nn.softmax(s), jnp.ones((3, 2), int)[1]
+            )
+        ),
+        "no mask",
+    ),
     "keys_first": (keys_first, "no mask"),
     "split_over_calls": (split_over_calls, "no mask"),
     "cross_and_odd": (cross, "no mask"),

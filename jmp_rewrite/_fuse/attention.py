@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jmp_rewrite._fuse import kernel_call
 from jmp_rewrite._fuse.kernel_call import Roles
-from jmp_rewrite._fuse.layouts import Axis, Factors, Layout
+from jmp_rewrite._fuse.layouts import Axis, Factors, Layout, times_ones
 from jmp_rewrite._fuse.masks import Masks
 from jmp_rewrite._fuse.options import Fusion, Options
 from jmp_rewrite._fuse.scores import Refused, Scores
@@ -121,7 +121,7 @@ def _search(
 
 
 def _chain(graph: Graph, softmax: Node) -> _Chain | None:
-    ends = lambda node: node.holds_products or node.name == "attention"
+    ends = lambda node: node.holds_products and times_ones(node) is None
     before, after = _search(softmax, _makers, ends), _search(softmax, _readers(graph), ends)
     if not before or not after or {before[-1][0].name, after[-1][0].name} != {"dot_general"}:
         return None

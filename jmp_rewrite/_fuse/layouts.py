@@ -6,10 +6,19 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jmp_rewrite._ir import products
 from jmp_rewrite._ir.graph import Node
 
 Axis = tuple[int, ...]  # Its factors, from major to minor. An axis of size one has none.
 Layout = tuple[Axis, ...]
+
+
+def times_ones(node: Node) -> int | None:
+    """The other operand of a product that only multiplies by ones, as BERT's head mask does."""
+    if node.name != "dot_general" or products.contracting_axes(node)[0]:
+        return None
+    ones = (i for i in (0, 1) if node.inputs[i].scalar == 1 and not products.free_axes(node, i))
+    return next((1 - i for i in ones), None)
 
 
 class Factors:
@@ -39,6 +48,9 @@ class Factors:
         """The layout of a node's result, or `None` if it is not a transpose or a reshape."""
         if node.name == "transpose":
             return tuple(layout[a] for a in node.params["permutation"])
+        if (side := times_ones(node)) is not None:
+            axes = (*products.batch_axes(node)[side], *products.free_axes(node, side))
+            return tuple(layout[a] for a in axes)
         reshapes = node.name == "reshape" and node.params["dimensions"] is None
         if not reshapes and node.name not in ("squeeze", "broadcast_in_dim"):
             return None

@@ -265,7 +265,9 @@ _BARRIER = Function("optimization_barrier", lambda *xs: lax.optimization_barrier
 def _fold(node: Node) -> float | None:
     assert node.op.fold is not None
     dtype = node.outputs[0].dtype
-    moves_integers = dtype == node.inputs[0].dtype and node.op.family is ops.Family.MOVE
+    number = node.inputs[0].scalar or 0
+    is_moved = node.op.family is ops.Family.MOVE and getattr(dtype, "kind", "") in ("b", "i", "u")
+    moves_integers = is_moved and (dtype == node.inputs[0].dtype or number in (0, 1))
     if not jnp.issubdtype(dtype, jnp.floating) and not moves_integers:
         return None
     with np.errstate(all="ignore"):

@@ -170,3 +170,4 @@ _folds(add=operator.add, sub=operator.sub, mul=operator.mul, div=np.divide, neg=
 _folds(sqrt=np.sqrt, rsqrt=lambda x: 1 / np.sqrt(x), pow=np.power)
 _folds(**dict.fromkeys(["convert_element_type", "broadcast_in_dim", "pvary"], operator.pos))
 _folds(**dict.fromkeys(["reshape", "squeeze", "transpose", "stop_gradient"], operator.pos))
+_folds(slice=operator.pos, dynamic_slice=lambda x, *_: x)

@@ -63,7 +63,13 @@ def test_nnx_random_streams_are_rolled_back():
     assert rngs.normal(()) == first
 
 
-@pytest.mark.parametrize("box", [nnx.BatchStat, jax.new_ref])
+def nnx_variable(x):
+    from flax import nnx
+
+    return nnx.BatchStat(x)
+
+
+@pytest.mark.parametrize("box", [nnx_variable, jax.new_ref])
 def test_an_old_value_that_was_overwritten_in_place_is_refused(box):
     shared = box(jnp.ones(2))
     with pytest.raises(ValueError, match="Copy it before the step"):

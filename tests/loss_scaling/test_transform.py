@@ -48,6 +48,12 @@ def test_scaling_rescues_an_autocast_function():
     assert error(value, loss(W)) < 1e-2
 
 
+def nnx_grad(f):
+    from flax import nnx
+
+    return nnx.grad(f)
+
+
 GRADIENTS = {
     "grad": jax.grad,
     "grad_of_jit": lambda f: jax.grad(jax.jit(f)),
@@ -59,7 +65,7 @@ GRADIENTS = {
     "grad_of_vmap": lambda f: jax.grad(lambda x: jax.vmap(f)(x).sum()),
     "vmap_of_grad": lambda f: jax.vmap(jax.grad(f)),
     "equinox": eqx.filter_grad,
-    "nnx": nnx.grad,
+    "nnx": nnx_grad,
 }
 
 
