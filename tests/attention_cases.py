@@ -83,7 +83,7 @@ FUSED = {
     "head_mask_of_ones": (
         by_hand(
             normalize=lambda s: jnp.einsum(
-                "bhts,h->bhts", jax.nn.softmax(s), jnp.ones((3, 2), int)[1]
+                "bhts,h->bhts", jax.nn.softmax(s), jnp.array(jnp.ones((3, 2)), int)[1]
             )
         ),
         "no mask",

@@ -87,10 +87,10 @@ def predict(params: Params, x: jax.Array) -> jax.Array:
     return x @ head["weight"] + head["bias"]
 
 
-def loss_and_accuracy(params: Params, batch: Digits) -> tuple[jax.Array, jax.Array]:
+def loss_and_logits(params: Params, batch: Digits) -> tuple[jax.Array, jax.Array]:
     logits = predict(params, jnp.asarray(batch.images))
     loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels).mean()
-    return loss, jnp.mean(logits.argmax(-1) == batch.labels)
+    return loss, logits
 
 
 def train(dtype: str, *, scaling: bool, steps: int = STEPS, loss_weight: float = 1.0) -> Run:
@@ -99,7 +99,7 @@ def train(dtype: str, *, scaling: bool, steps: int = STEPS, loss_weight: float =
     `loss_weight` multiplies the loss and Adam's epsilon. That changes nothing in exact
     arithmetic, but a small weight makes float16 gradients underflow.
     """
-    model = amp.autocast(loss_and_accuracy, dtype=dtype)
+    model = amp.autocast(loss_and_logits, dtype=dtype)
     optimizer = optax.adam(LEARNING_RATE, eps=1e-8 * loss_weight)
     if scaling:
         # The default interval of 2,000 steps would never move the scale in a run this short.
@@ -132,7 +132,8 @@ def train(dtype: str, *, scaling: bool, steps: int = STEPS, loss_weight: float =
         if scaling:
             scales.append(float(amp.loss_scale_state(opt_state).loss_scale))
 
-    test_loss, test_accuracy = jax.jit(model)(params, test_set)
+    test_loss, logits = jax.jit(model)(params, test_set)
+    test_accuracy = jnp.mean(logits.argmax(-1) == test_set.labels)
     skipped = int(amp.loss_scale_state(opt_state).skipped) if scaling else 0
     return Run(name, float(test_accuracy), float(test_loss), skipped, losses, scales)
 
