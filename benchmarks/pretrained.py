@@ -121,11 +121,10 @@ def _vowels(folder: str, sentences: Sequence[str]) -> Batch:
     noise = np.random.default_rng(0).normal(0, 0.003, time.shape)
     extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
     sound = 0.1 * voice * np.sin(7 * time) ** 2 + noise
-    return {
-        "sound": extractor(sound, sampling_rate=16_000, return_tensors="np")[
-            extractor.model_input_names[0]
-        ]
-    }
+    features = extractor(sound, sampling_rate=16_000, return_tensors="np")
+    # The logits of one token err together, so a few tokens would make a noisy sample.
+    tokens = _tokenize(folder, [" ".join(sentences)])["input_ids"]
+    return {"sound": features[extractor.model_input_names[0]], "tokens": tokens}
 
 
 def _token_loss(logits: jax.Array, labels: jax.Array, mask: jax.Array) -> LossAndOutputs:
@@ -171,7 +170,7 @@ def _vit_loss(model: Any, params: Params, batch: Batch) -> LossAndOutputs:
 
 
 def _transcription_loss(model: Any, params: Params, batch: Batch) -> LossAndOutputs:
-    tokens = jnp.array([[model.config.decoder_start_token_id, *range(300, 1100, 100)]])
+    tokens = batch["tokens"]
     logits = model(batch["sound"], tokens[:, :-1], params=params).logits
     return _token_loss(logits, tokens[:, 1:], jnp.ones_like(tokens[:, 1:]))
 

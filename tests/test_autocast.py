@@ -250,7 +250,7 @@ def test_an_error_shows_the_users_line():
     [
         (["bfloat16"], {}, TypeError, "keyword"),
         ([X], {}, TypeError, "function itself"),
-        ([], {"dtype": "float8"}, ValueError, "'bfloat16'"),
+        ([], {"dtype": "float4"}, ValueError, "'bfloat16'"),
         ([model], {"dtype": jnp.int8}, ValueError, "Unknown dtype"),
         ([model], {"policy": "bf16"}, TypeError, "dtype="),
     ],

@@ -14,6 +14,9 @@ from benchmarks.models import GPT, DenseNet, ResNet, UNet, layers
 
 pytestmark = pytest.mark.skipif(not h100.available(), reason="needs the h100 extra")
 
+# The older XLA makes more passes over a float32 residual stream: 1.10 against 1.06.
+GPT_TRAFFIC = 1.11 if jax.__version_info__ < (0, 12) else 1.08
+
 
 def shaped(*shape):
     return jax.ShapeDtypeStruct(shape, jnp.float32)
@@ -68,7 +71,7 @@ def test_no_activation_or_cotangent_is_written_in_float32(activation):
 @pytest.mark.parametrize(
     ("model", "temp", "moved"),
     [
-        (GPT(layers=2, vocabulary=1024, length=256, batch_size=32), 0.97, 1.08),
+        (GPT(layers=2, vocabulary=1024, length=256, batch_size=32), 0.97, GPT_TRAFFIC),
         (ResNet(depths=(2,), image_size=112), 0.86, 0.96),
         (DenseNet(depths=(4,)), 1.0, 1.05),
         (UNet(blocks=1), 1.1, 1.1),
@@ -108,7 +111,7 @@ def test_sharding_sends_no_more_than_by_hand(layout):
 def test_every_eligible_product_compiles_to_float8(triton):
     def loss(ws, x):
         q, k, v = (x @ w for w in ws[:3])  # XLA would merge these three.
-        return jnp.mean((jax.nn.gelu(q) * k + v) @ ws[3][:, :64])
+        return jnp.mean(((jax.nn.gelu(q) * k + v) @ ws[3][:, :64]) ** 2)
 
     step = jax.grad(amp.autocast(loss, dtype="float8"), (0, 1))
     with h100.as_default_device():

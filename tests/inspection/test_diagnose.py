@@ -69,7 +69,8 @@ def test_the_entries_cover_products_that_read_the_overflow():
 @given(st.sampled_from(HALVES), st.integers(-8, 3))
 def test_statistics_match_numpy_over_a_loop(dtype, exponent):
     xs = np.asarray(normal(2, 3, 8, 12, scale=10.0**exponent)) * (np.arange(12) > 1)
-    operand = amp.diagnose(lambda xs: lax.map(lambda x: x @ W, xs), dtype=dtype)(xs).values[0]
+    values = amp.diagnose(lambda xs: lax.map(lambda x: x @ W, xs), dtype=dtype)(xs).values
+    (operand,) = [v for v in values if (v.primitive, v.role) == ("dot_general", "operand 0")]
     stored = xs.astype(jnp.dtype(dtype)).astype(float)
     assert operand.max_abs == np.abs(xs).max()
     assert operand.headroom == pytest.approx(float(jnp.finfo(dtype).max) / float(np.abs(xs).max()))
@@ -99,7 +100,7 @@ def test_the_advised_loss_scale_helps(weight):
 
 
 def test_no_loss_scale_helps_the_forward_pass_or_is_needed_in_range():
-    forward = amp.diagnose(jax.grad(lambda x: hot(x)[0, 0]), dtype="f16")(X)
+    forward = amp.diagnose(jax.grad(amp.autocast(lambda x: hot(x)[0, 0], dtype="f16")))(X)
     assert forward.loss_scale is None and "No loss scale can help" in forward.advice
     fine = amp.diagnose(jax.grad(lambda x: jnp.tanh(x @ W).sum()), dtype="f16")(X)
     assert fine.loss_scale is None and "no loss scale is needed" in fine.advice
