@@ -260,12 +260,14 @@ class _Planner:
             return False
         (result,) = node.outputs
         use, fact = self.uses.of(result), self.analysis.fact(result)
+        # In bfloat16, only two masks could overflow.
+        has_a_bounded_term = any(self.analysis.fact(v).bounded for v in node.inputs)
         return (
             len(self.analysis.full_size_operands(node)) == 2
             and (len(self.analysis.graph.readers[result]) > 1 or use.is_stream)
             and use.readers.arithmetic
             and not use.readers.as_traced
-            and fact.bounded
+            and (fact.bounded or (has_a_bounded_term and not self.rules.has_narrow_range))
             and self._tolerates_rounding(use, fact)
         )
 
