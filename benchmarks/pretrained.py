@@ -109,10 +109,6 @@ def _photos(folder: str, sentences: Sequence[str]) -> Batch:
     }
 
 
-def _two_photos(folder: str, sentences: Sequence[str]) -> Batch:
-    return {name: x[::4] for name, x in _photos(folder, sentences).items()}
-
-
 def _vowels(folder: str, sentences: Sequence[str]) -> Batch:
     """Two seconds of synthetic voiced sound, because no recording ships with a dependency."""
     time = np.arange(32_000) / 16_000
@@ -201,7 +197,7 @@ _T5 = _Task("FlaxT5ForConditionalGeneration", _tokenize_halves, _continuation_lo
 _BERT = _Task("FlaxBertModel", _tokenize_halves, _similarity_loss)
 _LLAMA = _Task("FlaxLlamaForCausalLM", _tokenize, _next_token_loss)
 _DISTILBERT = _Task("FlaxDistilBertModel", _tokenize_halves, _similarity_loss)
-_VIT = _Task("FlaxViTForImageClassification", _two_photos, _vit_loss)
+_VIT = _Task("FlaxViTForImageClassification", _photos, _vit_loss)
 _WHISPER = _Task("FlaxWhisperForConditionalGeneration", _vowels, _transcription_loss)
 _RESNET = _Task("FlaxResNetForImageClassification", _photos, _classification_loss)
 
