@@ -1,5 +1,6 @@
 """The Pallas kernels: interpreted, lowered, compiled for an H100, and run where there is a GPU."""
 
+import importlib.util
 import re
 import subprocess
 
@@ -17,6 +18,7 @@ from benchmarks import h100
 from jmp_rewrite._kernels.l2_normalize import gpu
 
 TOLERANCE = {"float32": 1e-6, "bfloat16": 4e-3, "float16": 5e-4}
+HAS_TRITON = importlib.util.find_spec("jax.experimental.pallas.triton") is not None
 needs_h100 = pytest.mark.skipif(not h100.available(), reason="needs the h100 extra")
 
 
@@ -47,6 +49,7 @@ def kernels_in(text):
     return [name for target in targets for name in ("mosaic", "triton") if name in target]
 
 
+@pytest.mark.skipif(not HAS_TRITON, reason="JAX 0.12.2 dropped Pallas for Triton")
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize(("rows", "width"), [(37, 3), (19, 128), (5, 768), (3, 4097)])
 def test_triton_kernel_in_the_interpreter(rows, width, dtype):
@@ -92,7 +95,8 @@ def test_the_choice_of_kernel(platform, device, shape, dtype, kernel):
     mesh = AbstractMesh((), (), abstract_device=AbstractDevice(device, None, "gpu"))
     with jax.sharding.use_abstract_mesh(mesh):
         text = jax.jit(both_passes).trace(x, x).lower(lowering_platforms=(platform,)).as_text()
-    assert kernels_in(text) == ([kernel] * 2 if kernel else [])
+    left_to_xla = kernel is None or (kernel == "triton" and not HAS_TRITON)
+    assert kernels_in(text) == ([] if left_to_xla else [kernel] * 2)
 
 
 @pytest.mark.parametrize("width", [1024, 768], ids=["fits mosaic", "fits triton"])
