@@ -27,12 +27,25 @@ Params = dict[str, Any]
 Batch = dict[str, Any]
 LossAndOutputs = tuple[jax.Array, jax.Array]
 
-# The lengths differ, so every text batch has padding.
+# The lengths differ, so every text batch has padding. With fewer, one ReLU that a rounding flips
+# can decide a gradient's error.
 SENTENCES = (
     "The river rose overnight, and by morning the old stone bridge was closed to traffic.",
     "She opened the window to let in some air.",
     "Prices fell for a third month in a row, the central bank said on Tuesday.",
     "Add the flour slowly and stir until the sauce thickens.",
+    "The train to the coast leaves from the second platform at noon.",
+    "Most of the heat in a house escapes through its roof and windows.",
+    "He missed the penalty, and the match went to extra time.",
+    "Please send the signed form back before the end of the week.",
+    "Owls hunt at night and can turn their heads a long way round.",
+    "The new law gives tenants more time to find another home.",
+    "Why does the sky turn red when the sun goes down?",
+    "After the update, the phone would no longer connect to the car.",
+    "My grandmother kept bees behind the shed for thirty years.",
+    "The doctor told him to rest and to drink plenty of water.",
+    "A prime number has no divisors other than one and itself.",
+    "Nobody in the village could remember a colder winter.",
 )
 # scikit-learn's sample photos, with the nearest ImageNet classes: "palace" and "daisy".
 _PHOTOS = {"china.jpg": 698, "flower.jpg": 985}
@@ -119,7 +132,7 @@ def _vowels(folder: str, sentences: Sequence[str]) -> Batch:
     sound = 0.1 * voice * np.sin(7 * time) ** 2 + noise
     features = extractor(sound, sampling_rate=16_000, return_tensors="np")
     # The logits of one token err together, so a few tokens would make a noisy sample.
-    tokens = _tokenize(folder, [" ".join(sentences)])["input_ids"]
+    tokens = _tokenize(folder, [" ".join(sentences[:4])])["input_ids"]
     return {"sound": features[extractor.model_input_names[0]], "tokens": tokens}
 
 
