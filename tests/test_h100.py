@@ -74,7 +74,7 @@ def test_no_activation_or_cotangent_is_written_in_float32(activation):
         (GPT(layers=2, vocabulary=1024, length=256, batch_size=32), 0.97, GPT_TRAFFIC),
         (ResNet(depths=(2,), image_size=112), 0.86, 0.96),
         (DenseNet(depths=(4,)), 1.0, 1.05),
-        (UNet(blocks=1), 1.1, 1.1),
+        (UNet(), 1.1, 1.1),
     ],
     ids=["transformer", "resnet", "densenet", "unet"],
 )
