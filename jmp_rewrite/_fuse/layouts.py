@@ -49,8 +49,8 @@ class Factors:
         if node.name == "transpose":
             return tuple(layout[a] for a in node.params["permutation"])
         if (side := times_ones(node)) is not None:
-            axes = (*products.batch_axes(node)[side], *products.free_axes(node, side))
-            return tuple(layout[a] for a in axes)
+            order = (*products.batch_axes(node)[side], *products.free_axes(node, side))
+            return tuple(layout[a] for a in order)
         reshapes = node.name == "reshape" and node.params["dimensions"] is None
         if not reshapes and node.name not in ("squeeze", "broadcast_in_dim"):
             return None
