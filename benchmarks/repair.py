@@ -105,8 +105,8 @@ class Row:
 
 def measure(case: Case, relative_error: Metric, excess_precision: bool) -> Row:
     # Tokenized together, so that both batches have one shape.
-    model = pretrained.load(case.model, pretrained.SENTENCES[:4] + OTHER_SENTENCES)
-    count = len(jax.tree.leaves(model.batch)[0]) // 2
+    count = len(OTHER_SENTENCES)
+    model = pretrained.load(case.model, pretrained.SENTENCES[:count] + OTHER_SENTENCES)
     seen = jax.tree.map(lambda x: jax.device_put(x[:count]), model.batch)
     unseen = jax.tree.map(lambda x: jax.device_put(x[count:]), model.batch)
     loss_fn, params = model.loss_fn(), model.params

@@ -14,7 +14,7 @@ from benchmarks.models import GPT, DenseNet, ResNet, UNet, layers
 
 pytestmark = pytest.mark.skipif(not h100.available(), reason="needs the h100 extra")
 
-# The older XLA makes more passes over a float32 residual stream: 1.10 against 1.06.
+# The same step compiles to 1.10 with JAX 0.10.2, and to 1.06 with 0.12.1.
 GPT_TRAFFIC = 1.11 if jax.__version_info__ < (0, 12) else 1.08
 
 
