@@ -12,7 +12,7 @@ import jax
 from jax.typing import DTypeLike
 
 from jmp_rewrite import _boundary, _switches
-from jmp_rewrite._devices import cpu_has_bfloat16_units, default_device, preferred_dtype
+from jmp_rewrite._devices import Device, cpu_has_bfloat16_units, preferred_dtype
 from jmp_rewrite._ir import marks
 from jmp_rewrite._ir.reasons import Reason
 from jmp_rewrite._loss_scaling import is_scaling
@@ -149,8 +149,9 @@ class Autocast:
     def resolve_auto(self, policy: Policy) -> Policy:
         if policy.dtype != "auto":
             return policy
-        dtype = preferred_dtype()
-        if dtype is None and default_device().platform == "cpu" and cpu_has_bfloat16_units():
+        device = Device.named(policy.device)
+        dtype = preferred_dtype(device)
+        if dtype is None and device.platform == "cpu" and cpu_has_bfloat16_units():
             self._warn(
                 "This device has no fast half dtype for every op, so autocast runs the function as "
                 "written. But this CPU has bfloat16 instructions, which speed up matmuls from JAX "

@@ -61,16 +61,51 @@ def has_float8_units(device: Any) -> bool:
 
 
 class Device(NamedTuple):
-    """What choosing a kernel reads of a device."""
+    """What planning reads of a device, which need not be at hand."""
 
     platform: str
     device_kind: str
     compute_capability: str
 
     @classmethod
-    def default(cls) -> "Device":
-        device = default_device()
-        return cls(*(str(getattr(device, field, "")) for field in cls._fields))
+    def of(cls, device: Any) -> "Device":
+        return cls(device.platform, device.device_kind, targets.capability_of(device) or "")
+
+    @classmethod
+    def named(cls, name: str | None) -> "Device":
+        """The one that a policy names, which for `None` is the default device."""
+        default = default_device()
+        if name is None or name == device_name(default):
+            return cls.of(default)
+        if capability := targets.capability_named(name):
+            return cls("gpu", name, capability)
+        return cls("tpu" if name.upper().startswith("TPU") else "cpu", name, "")
+
+    @property
+    def memory_bytes(self) -> int | None:
+        """For a GPU of a known model."""
+        if stated := re.search(r"(\d+) ?GB", self.device_kind):
+            return int(stated[1]) * 2**30
+        gpu = targets.gpu_named(self.device_kind)
+        return gpu.gibibytes * 2**30 if gpu else None
+
+
+def device_name(device: Any) -> str:
+    """A name from which `Device.named` tells the architecture, on any machine."""
+    if isinstance(device, str):
+        if not (targets.capability_named(device) or re.match(r"(?i)tpu|cpu$", device)):
+            raise ValueError(
+                f"Unknown device {device!r}. Pass a jax.Device, one of {list(targets.GPUS)}, an "
+                "architecture such as 'sm_90' or 'gfx942', a TPU such as 'TPU v5e', or 'cpu'."
+            )
+        return device
+    if not hasattr(device, "device_kind"):
+        raise TypeError(f"device must be a jax.Device or a name such as 'H100', got {device!r}.")
+    name, capability = device.device_kind, targets.capability_of(device)
+    if capability == targets.capability_named(name):
+        return name
+    nvidia = targets.nvidia_version(capability or "")
+    return f"{name} (sm_{nvidia[0]}{nvidia[1]})" if nvidia else f"{name} ({capability})"
 
 
 def default_device() -> Any:

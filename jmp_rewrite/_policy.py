@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jmp_rewrite import _compat
+from jmp_rewrite._devices import device_name
 from jmp_rewrite._ir.ops import OPS, OWN_OPS, OpClass
 
 HALF_DTYPES = ("bfloat16", "float16")
@@ -24,9 +25,13 @@ _DTYPE_NAMES = {
     **dict.fromkeys(["float8", "fp8"], "float8"),
     **{name: name for name in (*FULL_DTYPES, "auto")},
 }
-_ATTENTIONS = ("auto", "cudnn", "tokamax", "xla", "off")
-_JSON_VERSION = 2
-_VERSION_1_FIELDS = ("dtype", "ops", "keep_float32")
+_ATTENTIONS = ("auto", "cudnn", "tokamax", "xla", "blocks", "off")
+_FIELDS_ADDED = (  # By each version of the JSON format, from 1 on.
+    ("dtype", "ops", "keep_float32"),
+    ("guards", "attention", "tile_bytes", "force_float8", "keep_bfloat16"),
+    ("device", "memory_budget"),
+)
+_JSON_VERSION = len(_FIELDS_ADDED)
 # What other libraries call the products.
 _PRIMITIVE_NAMES = {
     **dict.fromkeys(["matmul", "dot", "einsum", "linear", "dense", "mm", "bmm"], "dot_general"),
@@ -63,12 +68,17 @@ class Policy:
         keep_float32: Globs over op paths, such as `"*/lm_head*"`. `explain` shows the paths.
         guards: Whether to round only where that is known to be harmless. With `False`, every
             product takes and returns half, as in TensorFlow and PyTorch.
-        attention: `"auto"` for the device's best kernel that takes each attention, `"cudnn"` or
-            `"tokamax"` for that one, `"xla"` to check the extraction on any device, or `"off"`.
+        attention: `"auto"` for the device's best kernel that takes each attention, and blocks of
+            rows where none does. `"cudnn"`, `"tokamax"` or `"blocks"` names one, `"xla"` checks
+            the extraction on any device, and `"off"` leaves attention as written.
         tile_bytes: With a size, scores that no kernel takes, and logits that only feed a loss, are
             computed in blocks of rows no larger than it. That trades traffic for memory.
         force_float8: Under `"float8"`, globs for matmuls to run in it at any size.
         keep_bfloat16: Under `"float8"`, globs for products to leave in bfloat16.
+        device: The device to plan for, if not the default one: a `jax.Device`, or a name such as
+            `"H100"`. It is kept as a name.
+        memory_budget: A share from 0 to 1 of the activation memory that the gradient would take at
+            its peak. The plan recomputes and tiles as little as meets it. 0 asks for the least.
     """
 
     dtype: str
@@ -79,6 +89,8 @@ class Policy:
     tile_bytes: int | None
     force_float8: tuple[str, ...]
     keep_bfloat16: tuple[str, ...]
+    device: str | None
+    memory_budget: float | None
 
     def __init__(
         self,
@@ -91,6 +103,8 @@ class Policy:
         tile_bytes: int | None = None,
         force_float8: str | Iterable[str] = (),
         keep_bfloat16: str | Iterable[str] = (),
+        device: Any = None,
+        memory_budget: float | None = None,
     ) -> None:
         object.__setattr__(self, "dtype", dtype_name(dtype))
         object.__setattr__(self, "ops", MappingProxyType(_checked_ops(ops)))
@@ -106,6 +120,8 @@ class Policy:
             raise ValueError(f"Unknown attention {attention!r}. Use one of {_ATTENTIONS}.")
         object.__setattr__(self, "attention", attention)
         object.__setattr__(self, "tile_bytes", _checked_size(tile_bytes))
+        object.__setattr__(self, "device", None if device is None else device_name(device))
+        object.__setattr__(self, "memory_budget", _checked_share(memory_budget))
 
     def __hash__(self) -> int:
         return self._hash
@@ -134,18 +150,24 @@ class Policy:
             text = text.removeprefix("\ufeff")
         try:
             fields = json.loads(text, object_pairs_hook=_without_duplicates)
+        except UnicodeDecodeError as error:
+            raise ValueError(
+                f"The policy is not UTF-8 text: byte {error.start} is "
+                f"{error.object[error.start]:#x}. Save the file as UTF-8, or decode it first."
+            ) from None
         except json.JSONDecodeError as error:
             raise ValueError(
                 f"The policy is not valid JSON: {error}. Pass the text that to_json() returned."
             ) from None
         if not isinstance(fields, dict) or "version" not in fields:
             raise ValueError('A policy is a JSON object with a "version": see Policy().to_json().')
-        if (version := fields.pop("version")) not in range(1, _JSON_VERSION + 1):
+        version = fields.pop("version")
+        if isinstance(version, bool) or version not in range(1, _JSON_VERSION + 1):
             raise ValueError(
                 f"The policy has format version {version!r}, and this release reads versions "
                 f"1 to {_JSON_VERSION}. Upgrade jmp_rewrite if a later release wrote it."
             )
-        known = list(_VERSION_1_FIELDS if version == 1 else cls()._fields())
+        known = [name for added in _FIELDS_ADDED[: int(version)] for name in added]
         if unknown := sorted(fields.keys() - known):
             raise ValueError(
                 f"Unknown policy field {unknown[0]!r}. The fields of version {version} are {known}."
@@ -201,6 +223,17 @@ def _checked_size(size: Any) -> int | None:
     if size is not None and not (is_number and size >= 1 and size % 1 == 0):
         raise ValueError(f"tile_bytes must be a whole number such as 2**27, or None. Got {size!r}.")
     return size and int(size)
+
+
+def _checked_share(share: Any) -> float | None:
+    is_number = isinstance(share, numbers.Real) and not isinstance(share, bool)
+    if share is not None and not (is_number and 0 <= share <= 1):
+        raise ValueError(
+            "memory_budget is a share from 0 to 1 of the activation memory that the gradient "
+            f"takes without it, such as 0.5, and not a count of bytes. Got {share!r}. "
+            "explain(step)(*args).memory gives the bytes."
+        )
+    return None if share is None else float(share)
 
 
 def _checked_globs(field: str, globs: str | Iterable[str]) -> tuple[str, ...]:

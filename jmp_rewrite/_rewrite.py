@@ -154,7 +154,7 @@ def rules_of(policy: Policy) -> Rules:
         moves_scales=rules.guards and rules.has_narrow_range,
         attention=policy.attention,
         tile_bytes=policy.tile_bytes,
-        device=Device.default(),
+        device=Device.named(policy.device),
     )
     return rules._replace(fusing=options)
 

@@ -1,6 +1,6 @@
 """What a rewrite did not do that the user would expect of it."""
 
-from jmp_rewrite._devices import Device, has_float8_units
+from jmp_rewrite._devices import has_float8_units
 from jmp_rewrite._ir.graph import Graph
 from jmp_rewrite._ir.products import asked_precision
 from jmp_rewrite._ir.reasons import Reason
@@ -38,10 +38,10 @@ def about_attention(graph: Graph, policy: Policy) -> list[str]:
         return []
     fusions = (node.site.fusion for node in graph.walk() if node.site and node.site.fusion)
     return [
-        f"attention={policy.attention!r} leaves an attention as written: {fusion.reason}. "
+        f"attention={policy.attention!r} does not take an attention: {fusion.reason}. "
         "explain(fun)(*args).fusions gives its source line."
         for fusion in fusions
-        if fusion.kind == "attention" and not fusion.kernel
+        if fusion.kind == "attention" and fusion.kernel not in (policy.attention, "tiles")
     ]
 
 
@@ -58,7 +58,7 @@ def about_float8(planned: Plan) -> list[str]:
             "No product is eligible for float8, so this function runs in bfloat16. "
             "explain(fun)(*args).ops gives the reason for each."
         ]
-    if not has_float8_units(device := Device.default()):
+    if not has_float8_units(device := planned.rules.fusing.device):
         return [
             f"This device ({device.device_kind}) has no float8 units, so float8 is emulated: the "
             "values are right, but it is slower than dtype='bfloat16'."

@@ -16,7 +16,7 @@ CASES = [(name, dtype) for dtype, names in ARCHITECTURES.items() for name in nam
 
 
 def gpu(capability):
-    return SimpleNamespace(platform="gpu", compute_capability=capability)
+    return SimpleNamespace(platform="gpu", device_kind="A GPU", compute_capability=capability)
 
 
 @pytest.mark.parametrize(("capability", "expected"), CASES)
@@ -55,3 +55,19 @@ def test_a_cpu_is_left_as_written_with_advice_that_fits_it(monkeypatch, tmp_path
     monkeypatch.setattr("jmp_rewrite._devices._CPU_INFO", info)
     with pytest.warns(UserWarning, match=f"{advice}.*dtype='bfloat16'"):
         assert products(amp.autocast(lambda x: x @ x), normal(0, 8, 8)) == ["float32"]
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype"),
+    [
+        ("H100", "bfloat16"),
+        ("Tesla T4", "float16"),
+        ("gfx942", "bfloat16"),
+        ("TPU v5e", "bfloat16"),
+        (SimpleNamespace(device_kind="NVIDIA Unheard Of", compute_capability="7.5"), "float16"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:autocast chose float16")
+def test_a_policy_plans_for_the_device_that_it_names(device, dtype):
+    stored = amp.Policy.from_json(amp.Policy(device=device).to_json())
+    assert products(amp.autocast(lambda x: x @ x, policy=stored), normal(0, 8, 8)) == [dtype]

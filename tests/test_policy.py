@@ -62,6 +62,8 @@ def test_it_is_a_value():
         st.sampled_from(["allow", "infer", "clear", "deny"]),
     ),
     keep_float32=st.lists(st.text()),
+    device=st.sampled_from([None, "H100", "sm_86", "TPU v5e", jax.devices()[0]]),
+    memory_budget=st.none() | st.floats(0, 1),
 )
 def test_json_round_trips(**fields):
     policy = amp.Policy(**fields)
@@ -85,7 +87,10 @@ def test_version_1_opens(text):
         ("policy.json", "not valid JSON"),
         ("[]", "version"),
         ('{"dtype": "bf16"}', "version"),
-        ('{"version": 3}', "Upgrade"),
+        ('{"version": 4}', "Upgrade"),
+        ('{"version": true}', "format version True"),
+        ('{"version": 2, "memory_budget": 0.5}', "'memory_budget'"),
+        ('{"version": 1, "keep_float32": ["/tête"]}'.encode("cp1252"), "not UTF-8"),
         ('{"version": 1, "keep": []}', "'keep'"),
         ('{"version": 1, "guards": false}', "'guards'"),
         ('{"version": 1, "dtype": null}', "Unknown dtype"),
@@ -106,6 +111,12 @@ def test_bad_json(text, message):
         ({"guards": "no"}, TypeError, "True or False"),
         ({"ops": {"exp": "half"}}, ValueError, "Unknown op class"),
         ({"ops": {"scan": "allow"}}, ValueError, "nested call"),
+        ({"device": "H1000"}, ValueError, "Unknown device.*H100"),
+        ({"device": 0}, TypeError, "jax.Device"),
+        *(
+            ({"memory_budget": budget}, ValueError, "share from 0 to 1")
+            for budget in (-0.1, 2**30, "half", True, float("nan"))
+        ),
         ({"ops": ["exp"]}, TypeError, "must map"),
         ({"keep_float32": [3]}, TypeError, "globs"),
     ],

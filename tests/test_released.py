@@ -1,7 +1,7 @@
-"""Programs and files from release 0.1.0 keep working.
+"""Programs and files from earlier releases keep working.
 
-That release wrote the files in `released/`. They stand for what users have stored, so they are
-never written again.
+Each folder in `released/` was written by the release that introduced that version of the policy's
+JSON. The files stand for what users have stored, so they are never written again.
 """
 
 import inspect
@@ -18,17 +18,22 @@ from helpers import error, normal
 import jmp_rewrite as amp
 
 STORED = Path(__file__).parent / "released"
-EXPECTED = json.loads((STORED / "expected.json").read_text("utf-8"))
+EXPECTED = {
+    version: json.loads((STORED / version / "expected.json").read_text("utf-8"))
+    for version in ("v1", "v2")
+}
 W, X = normal(0, 16, 16, scale=0.25), normal(1, 2, 8, 16)
 OPTIMIZER = amp.with_loss_scaling(
     optax.adam(0.1), amp.DynamicLossScale(growth_interval=3, hysteresis=2)
 )
 
 
-@pytest.mark.parametrize("name", EXPECTED["signatures"])
-def test_signatures_only_grow(name):
+@pytest.mark.parametrize(
+    ("version", "name"), [(v, name) for v in EXPECTED for name in EXPECTED[v]["signatures"]]
+)
+def test_signatures_only_grow(version, name):
     assert name in amp.__all__
-    released = EXPECTED["signatures"][name]
+    released = EXPECTED[version]["signatures"][name]
     parameters = inspect.signature(getattr(amp, name)).parameters.values()
     now = [[p.name, p.kind.name] for p in parameters]
     assert [p for p in now if p in released] == released
@@ -50,24 +55,38 @@ def advance(state, factors):
 
 def test_stored_optimizer_state_resumes():
     serialization = pytest.importorskip("flax.serialization", exc_type=ImportError)
-    data = (STORED / "opt_state.msgpack").read_bytes()
+    data = (STORED / "v1" / "opt_state.msgpack").read_bytes()
     stored = serialization.from_bytes(OPTIMIZER.init(W), data)
     fresh, _ = advance(OPTIMIZER.init(W), [1, 1, 1, 1, jnp.inf])
     for old, new in zip(jax.tree.leaves(stored), jax.tree.leaves(fresh), strict=True):
         np.testing.assert_allclose(old, np.asarray(new), rtol=1e-5, strict=True)
-    assert advance(stored, [jnp.inf, 1, 1, 1, 1])[1] == EXPECTED["resumed"]
+    assert advance(stored, [jnp.inf, 1, 1, 1, 1])[1] == EXPECTED["v1"]["resumed"]
 
 
-def stored_policy():
-    return amp.Policy.from_json((STORED / "policy.json").read_text("utf-8"))
+def stored_policy(version):
+    return amp.Policy.from_json((STORED / version / "policy.json").read_text("utf-8"))
 
 
 def test_stored_policy_loads():
     kept = ["/Block/Dense_0/dot_general:7", "*/dot_general:3", "*/head*"]
-    assert stored_policy() == amp.Policy(dtype="float16", ops={"tanh": "deny"}, keep_float32=kept)
+    assert stored_policy("v1") == amp.Policy(
+        dtype="float16", ops={"tanh": "deny"}, keep_float32=kept
+    )
+    assert stored_policy("v2") == amp.Policy(
+        dtype="float8",
+        ops={"tanh": "deny"},
+        keep_float32="*/head*",
+        guards=False,
+        attention="xla",
+        tile_bytes=2**20,
+        force_float8="*/Dense_*",
+        keep_bfloat16="/Block/Dense_1/dot_general:6",
+    )
 
 
-def test_stored_policy_names_the_same_products():
+@pytest.mark.filterwarnings("ignore:This device")
+@pytest.mark.parametrize("version", EXPECTED)
+def test_stored_policy_names_the_same_products(version):
     nn = pytest.importorskip("flax.linen", exc_type=ImportError)
 
     class Block(nn.Module):
@@ -77,9 +96,9 @@ def test_stored_policy_names_the_same_products():
             return nn.Dense(4, name="head")(nn.Dense(16)(jnp.tanh(nn.Dense(16)(x))))
 
     params = jax.eval_shape(Block().init, jax.random.key(0), X)
-    rows = amp.explain(Block().apply, policy=stored_policy())(params, X).ops
+    rows = amp.explain(Block().apply, policy=stored_policy(version))(params, X).ops
     dtypes = {r.path: jnp.dtype(r.dtype).name for r in rows if r.primitive == "dot_general"}
-    assert dtypes == EXPECTED["products"]
+    assert dtypes == EXPECTED[version]["products"]
 
 
 def test_a_training_program():

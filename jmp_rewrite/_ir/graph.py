@@ -129,6 +129,11 @@ class Node:
         )
 
     @property
+    def weighs_values(self) -> bool:
+        """Whether it is the softmax of an attention, to be as accurate as in a flash kernel."""
+        return bool(self.name == "softmax" and self.params.get("in_attention"))
+
+    @property
     def is_cast(self) -> bool:
         return self.name in ("convert_element_type", "saturating_cast")
 

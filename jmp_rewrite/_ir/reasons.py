@@ -47,6 +47,7 @@ class Reason(enum.Enum):
     CARRIED = "returns float32: the result reaches a loop's state"
     JOINS_STREAM = "returns float32: it joins a float32 stream"
     EXPONENT = "returns float32: the result is an exponent, as logits are"
+    SCORES = "returns float32: the result is an attention's scores"
     COMPARED = "returns float32: the result is compared or ranked"
     DIVISOR = "returns float32: the result is a divisor"
     SCALED_DOWN = "returns float32: the result is scaled down later, and could overflow first"
@@ -66,6 +67,7 @@ class Reason(enum.Enum):
     ONLY_SUMMED = "stored in half: only products read it, directly or through sums"
     INPUTS_WERE_HALF = "stored in half: its full-size inputs were"
     EPILOGUE = "added in half, so that it can be part of the convolution's kernel"
+    WEIGHTS = "stored in half: an attention's weights, as a flash kernel rounds them"
     SENT = "sent between devices in half"
     SHARED_SUM = "a sum of two half values with several readers, stored in half"
 

@@ -1,19 +1,46 @@
 """Which GPU a program is being lowered for."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from jmp_rewrite import _compat
 
-# For compiling ahead of time, where a GPU has only a name. To add one, add a row.
-_CAPABILITIES = {
-    "A100|A30": "8.0",
-    "A10|A40": "8.6",
-    "L4|L40S?": "8.9",
-    "H100|H200|GH200": "9.0",
-    "B200|GB200": "10.0",
-    "B300|GB300": "10.3",
+
+class Gpu(NamedTuple):
+    capability: str
+    gibibytes: int  # Of the largest model with this name, unless the name gives its own.
+
+
+# For planning and compiling ahead of time, where a GPU has only a name. To add one, add a row.
+GPUS = {
+    "V100": Gpu("7.0", 32),
+    "T4": Gpu("7.5", 15),
+    "A100": Gpu("8.0", 80),
+    "A30": Gpu("8.0", 24),
+    "A10": Gpu("8.6", 22),
+    "A10G": Gpu("8.6", 22),
+    "A40": Gpu("8.6", 45),
+    "RTX 3090": Gpu("8.6", 24),
+    "L4": Gpu("8.9", 22),
+    "L40": Gpu("8.9", 45),
+    "L40S": Gpu("8.9", 45),
+    "RTX 4090": Gpu("8.9", 24),
+    "H100": Gpu("9.0", 80),
+    "H200": Gpu("9.0", 140),
+    "GH200": Gpu("9.0", 95),
+    "B200": Gpu("10.0", 179),
+    "GB200": Gpu("10.0", 185),
+    "B300": Gpu("10.3", 268),
+    "GB300": Gpu("10.3", 277),
+    "RTX 5090": Gpu("12.0", 32),
+    "MI250X": Gpu("gfx90a", 64),
+    "MI300X": Gpu("gfx942", 192),
 }
+
+
+def gpu_named(name: str) -> Gpu | None:
+    found = (gpu for model, gpu in GPUS.items() if re.search(rf"\b{model}\b", name, re.I))
+    return next(found, None)
 
 
 def compute_capability(platform: str | None, target: _compat.Target) -> str | None:
@@ -35,7 +62,14 @@ def nvidia_version(capability: str) -> tuple[int, int] | None:
 def capability_of(device: Any) -> str | None:
     if capability := getattr(device, "compute_capability", None):
         return str(capability)
-    if device.device_kind.startswith("gfx"):
-        return device.device_kind
-    names = _CAPABILITIES.items()
-    return next((c for name, c in names if re.search(rf"\b({name})\b", device.device_kind)), None)
+    return capability_named(device.device_kind)
+
+
+def capability_named(name: str) -> str | None:
+    """From a GPU's model, or from its architecture: "sm_90" or "gfx942"."""
+    if nvidia := re.search(r"\bsm_(\d+)(\d)a?\b", name):
+        return f"{nvidia[1]}.{nvidia[2]}"
+    if amd := re.search(r"\bgfx[\da-f]+\b", name):
+        return amd[0]
+    gpu = gpu_named(name)
+    return gpu.capability if gpu else None

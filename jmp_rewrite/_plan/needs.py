@@ -131,6 +131,8 @@ def of_operands(analysis: Analysis, node: Node, result: Need, only_products: boo
             return [activation]
         case Family.ROOT if node.name == "pow" and (node.inputs[1].scalar or 0) >= 1:
             return [activation] * count
+        case Family.NORMALIZE if node.weighs_values:
+            return [monotonic.at_least(Level.DILUTED, Reason.SCORES)]
         case Family.SQUASH | Family.NORMALIZE:
             return [monotonic] * count
         case Family.ROOT:

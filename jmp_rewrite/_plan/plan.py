@@ -155,6 +155,8 @@ class _Planner:
                 return in_half._replace(note=Note(Reason.SHARED_SUM))
         if op_class is None or denied or node.is_product:
             return as_traced
+        if node.weighs_values and self.uses.of(node.outputs[0]).need.allows_rounding:
+            return as_traced._replace(stores=(Store(self.half, Reason.WEIGHTS, pinned=False),))
         return self._with_stores(as_traced, op_class is OpClass.DENY)
 
     def _product(self, node: Node, reason: Reason) -> Step:
