@@ -1,21 +1,24 @@
-"""Lowering a primitive to a kernel, and Pallas."""
+"""Lowering a primitive to a kernel, cuDNN, and Pallas.
+
+Private names are imported where they are used, so that losing one costs only its kernel.
+"""
 
 import contextlib
-import functools
 import importlib.util
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+from unittest import mock
 
 import jax
-from jax._src import config, core, dispatch, sharding_impls
-from jax._src.interpreters import batching, mlir
-from jax._src.interpreters import partial_eval as pe
-from jax._src.lib import _jax
 from jax.extend.backend import get_default_device
 from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_PRESUMED_CUDNN = 91900
 
 
 class Target(NamedTuple):
@@ -25,10 +28,30 @@ class Target(NamedTuple):
     for_export: bool
 
 
-def lower_with_devices(primitive: Primitive) -> None:
+def lower_with_devices(primitive: Primitive, needs_them: bool) -> None:
     """Compiles eager calls of the primitive, and tells its lowering rules the devices."""
-    primitive.def_impl(functools.partial(dispatch.apply_primitive, primitive))
-    dispatch.prim_requires_devices_during_lowering.add(primitive)
+    abstract_eval = primitive.abstract_eval
+
+    def traced(*avals: Any, **params: Any) -> Any:
+        from jax._src import dispatch
+
+        dispatch.prim_requires_devices_during_lowering.add(primitive)
+        return abstract_eval(*avals, **params)
+
+    def eager(*operands: Any, **params: Any) -> Any:
+        from jax._src import dispatch
+
+        return dispatch.apply_primitive(primitive, *operands, **params)
+
+    primitive.def_effectful_abstract_eval(traced if needs_them else abstract_eval)
+    primitive.def_impl(eager)
+
+
+def cache_until_cleared(fun: _F) -> _F:
+    """Memoizes `fun` until `jax.clear_caches()`, whatever is being traced."""
+    from jax._src import util
+
+    return util.cache(trace_context_in_key=False)(fun)
 
 
 def register_cpu_kernel(name: str, handler: Any) -> None:
@@ -36,10 +59,14 @@ def register_cpu_kernel(name: str, handler: Any) -> None:
 
     `jax.ffi.register_ffi_target` waits until the CPU backend starts, and a refusal then stops it.
     """
+    from jax._src.lib import _jax
+
     _jax.register_custom_call_target(name, handler, "cpu", api_version=1)
 
 
 def lowering_target(ctx: Any) -> Target:
+    from jax._src import sharding_impls
+
     axes = ctx.module_context.axis_context
     for_export = ctx.module_context.lowering_parameters.for_export
     devices: Any
@@ -60,6 +87,8 @@ def lowering_target(ctx: Any) -> Target:
 @contextlib.contextmanager
 def without_mesh_axes(mesh: AbstractMesh) -> Iterator[None]:
     """Leaves any mesh, but keeps its kind of device, which Pallas reads."""
+    from jax._src import config
+
     empty = AbstractMesh((), (), abstract_device=mesh.abstract_device)
     with jax.sharding.use_abstract_mesh(empty), config._check_vma(False):
         yield
@@ -70,25 +99,60 @@ def lower_unsharded(fun: Callable[..., Any], ctx: Any, args: Sequence[Any], many
     with without_mesh_axes(jax.sharding.get_abstract_mesh()), warnings.catch_warnings():
         # Users cannot act on it: when Triton goes, `triton_can_lower` notices.
         warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
-        avals = [core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
+        avals = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
         return mlir.lower_fun(fun, multiple_results=many)(ctx.replace(avals_in=avals), *args)
+
+
+def on_one_device(ctx: Any) -> Any:
+    """For local shapes: a context in which a library's `custom_partitioning` has nothing to do."""
+    from jax._src import sharding_impls
+
+    axes = ctx.module_context.axis_context
+    if isinstance(axes, sharding_impls.SPMDAxisContext):
+        local: Any = sharding_impls.SPMDAxisContext(axes.mesh, frozenset(axes.mesh.axis_names))
+    elif axes.device_assignment is None:
+        local = sharding_impls.ShardingContext(1, (get_default_device(),))
+    else:
+        return ctx
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=local))
 
 
 def without_dead_code(fun: Callable[..., Sequence[Any]]) -> Callable[..., list[Any]]:
     """Spares XLA the kernels whose results `fun` does not use."""
+    from jax._src.interpreters import partial_eval as pe
 
     def run(*operands: Any) -> list[Any]:
         traced = jax.make_jaxpr(fun)(*operands)
         jaxpr = pe.convert_constvars_jaxpr(traced.jaxpr)
         jaxpr, _ = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
-        return core.eval_jaxpr(jaxpr, (), *traced.consts, *operands)
+        return jax.core.eval_jaxpr(jaxpr, (), *traced.consts, *operands)
 
     return run
 
 
 def batch_first(axis: Any, x: Any, dim: int | None) -> Any:
     """Moves a batching rule's axis to the front of `x`, or broadcasts `x` along it."""
+    from jax._src.interpreters import batching
+
     return batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis)
+
+
+def reaches_cudnn() -> bool:
+    """Whether this process has a GPU on which JAX would call cuDNN's attention."""
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    return cudnn.check_compute_capability("8.0")
+
+
+def cudnn_presumed(capability: str) -> Any:
+    """A context in which JAX traces cuDNN's attention for a GPU that it cannot ask."""
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    return mock.patch.multiple(
+        cudnn,
+        check_cudnn_version=lambda: _PRESUMED_CUDNN,
+        check_compute_capability=lambda least: float(capability) >= float(least),
+    )
 
 
 def mosaic_architecture() -> tuple[int, int]:

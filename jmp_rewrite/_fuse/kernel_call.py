@@ -1,238 +1,143 @@
 """From an attention that was found, to the node that calls a kernel on it."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
-from jmp_rewrite._fuse.layouts import Axis, Factors, Layout, arranged
-from jmp_rewrite._fuse.masks import Equals, Index
+from jmp_rewrite import _compat
+from jmp_rewrite._fuse import forms
+from jmp_rewrite._fuse.forms import Form
+from jmp_rewrite._fuse.layouts import Layout, arranged
+from jmp_rewrite._fuse.matching import Match
 from jmp_rewrite._fuse.options import Fusion, Options
-from jmp_rewrite._fuse.scores import Edit, Refused, Scores, are_one_mask
-from jmp_rewrite._ir.graph import Builder, Function, Node, Site, Value
+from jmp_rewrite._ir.graph import Builder, Function, Site, Value
 from jmp_rewrite._kernels import attention
-from jmp_rewrite._kernels.attention import Spec
-from jmp_rewrite._kernels.attention.maths import SWALLOWS_SCORES
+from jmp_rewrite._kernels.attention.steps import NormalForm, Refused, Spec
 
 _AUTOMATIC = ("cudnn", "tokamax")  # The best first.
 _FEWEST_ROWS = 16  # With fewer, as in decoding, the scores are smaller than the keys.
 
 
-class Roles(NamedTuple):
-    """The factors of each array, in its own order, and of each axis that a kernel knows."""
-
-    factors: Factors
-    operands: tuple[Value, Value, Value]
-    q: Axis
-    k: Axis
-    v: Axis
-    result: Axis
-    columns: Axis
-    features: Axis
-    value_features: Axis
-
-
-class _Bound(NamedTuple):
-    """`offset + sum(slope * position) >= 0`, with a slope for each factor."""
-
-    slopes: tuple[tuple[int, int], ...]
-    offset: int
-
-
-class _Operand(NamedTuple):
-    """How to read one that follows the queries, keys and values."""
-
-    factors: Axis
-    equals: float | None = None  # Where it is this, the score is kept.
-    times: float = 0  # Otherwise it is added, times this.
-    fill: float = 0
-
-
-class _Form(NamedTuple):
+class _Signature(NamedTuple):
     """All that the call needs besides its operands."""
 
+    form: Form
     spec: Spec
-    sizes: tuple[int, ...]
     have: Layout  # The factors of the queries, keys, values and result.
     want: tuple[Layout, ...]  # Their axes in the kernel.
-    scores: Layout
     shape: tuple[int, ...]
-    bounds: tuple[_Bound, ...] = ()
-    rest: tuple[_Operand, ...] = ()
 
 
 class KernelCall(NamedTuple):
-    form: _Form
+    signature: _Signature
     operands: list[Value]
     result: Value
     site: Site
 
     def add_to(self, builder: Builder, operands: Sequence[Value]) -> Sequence[Value]:
-        return builder.add(_ATTENTION, operands, [self.result.aval], self.site, form=self.form)
+        avals = [self.result.aval]
+        return builder.add(_ATTENTION, operands, avals, self.site, signature=self.signature)
 
 
-def choose(roles: Roles, scores: Scores, first: Node, second: Node, options: Options) -> KernelCall:
+def choose(match: Match, options: Options) -> KernelCall:
     """Raises `Refused` if no kernel that the policy allows takes it."""
-    form, operands = _form(roles, scores, second.outputs[0].shape)
-    automatic = options.attention == "auto"
-    if automatic and math.prod(form.sizes[f] for f in form.scores[2]) < _FEWEST_ROWS:
-        raise Refused(f"it has fewer than {_FEWEST_ROWS} queries, so a kernel gains nothing")
-    reasons = []
-    for kernel in _AUTOMATIC if automatic else (options.attention,):
-        form = form._replace(spec=form.spec._replace(kernel=kernel))
-        reason = attention.refusal(form.spec, options.device, _kernel_types(form, options.half))
-        if not reason and automatic and form.spec.biased:
-            reason = f"only Policy(attention={kernel!r}) gives it a bias"
-        if not reason:
-            break
-        reasons.append(f"{kernel}: {reason}")
-    else:
-        raise Refused("; ".join(reasons))
-    if not _keeps_its_sharding(form, operands, second.outputs[0]):
+    if match.after:
+        raise Refused(f"its weights pass through {match.after[0][0].name}, as under dropout")
+    signature, operands = _signature(match.without_repeats())
+    result, first, second = match.chain.second.outputs[0], match.chain.first, match.chain.second
+    if not _keeps_its_sharding(signature, operands, result, options.half):
+        signature, operands = _signature(match)
+    normal, roles = NormalForm.of(signature.form.steps), signature.form.roles
+    if not _keeps_its_sharding(signature, operands, result, options.half):
         raise Refused("it is sharded along other axes than the batch and the heads")
+    # A mask costs a kernel one more pass over the keys, which few queries do not pay for.
+    fewest = match.factors.size(match.features) // 2 if normal.mask_arrays else 0
+    queries = roles.size(roles.rows)
+    if options.attention != "xla" and (
+        queries < _FEWEST_ROWS or queries * roles.size(roles.groups) < fewest
+    ):
+        raise Refused("it has so few queries that a kernel would move more than it saves")
+    types = _kernel_types(signature, _unsharded(operands, options.half))
+    spec = _first_that_takes(signature.spec._replace(device=options.device), types, options)
     assert first.site is not None and second.site is not None
-    fusion = Fusion("attention", kernel, _description(form.spec), (first.site, second.site))
+    fusion = Fusion("attention", spec.kernel, _description(normal), (first.site, second.site))
     site = first.site._replace(op="attention", scope="", number=0, fusion=fusion)
-    return KernelCall(form, operands, second.outputs[0], site)
+    return KernelCall(signature._replace(spec=spec), operands, result, site)
 
 
-def _form(roles: Roles, scores: Scores, shape: tuple[int, ...]) -> tuple[_Form, list[Value]]:
-    factors, edits = roles.factors, scores.edits
-    bounds = [_bound(t, e, factors) for e in edits for t in e.terms if isinstance(t, Index)]
-    bounds = [bound for bound in dict.fromkeys(bounds) if not _always_holds(bound, factors)]
-    arrays = [(t, e) for e in edits for t in e.terms if isinstance(t, Equals)]
-
-    shared = tuple(f for f in roles.q if f in roles.k and f not in roles.features)
-    own = [f for f in roles.q if f not in roles.k]
-    bounded = {f for bound in bounds for f, _ in bound.slopes}
-    rows = tuple(sorted(own, key=lambda f: (f in bounded, factors.sizes[f]))[-1:])
-    heads = shared[-1:] if len(shared) > 1 or shared != roles.q[:1] else ()
-    batch, groups = shared[: len(shared) - len(heads)], tuple(f for f in own if f not in rows)
-    want = (
-        (batch, rows, heads + groups, roles.features),
-        (batch, roles.columns, heads, roles.features),
-        (batch, roles.columns, heads, roles.value_features),
-        (batch, rows, heads + groups, roles.value_features),
-    )
-    have = roles.q, roles.k, roles.v, roles.result
-    spec = Spec("", scores.scale, scores.cap)
-    form = _Form(
-        spec, tuple(factors.sizes), have, want, (batch, heads + groups, rows, roles.columns), shape
-    )
-
-    band, others = _band(bounds, rows, roles.columns, factors)
-    only_a_band = band and not others and not arrays and all(e.fill is not None for e in edits)
-    if only_a_band:
-        return form._replace(spec=spec._replace(**band)), list(roles.operands)
-    if not are_one_mask(edits):
-        rest = tuple(
-            _Operand(_factors_of(e, factors), e.selects, e.factor, e.fill or 0) for e in edits
-        )
-        form = form._replace(spec=spec._replace(biased=True), rest=rest)
-        return form, [*roles.operands, *(edit.operand for edit in edits)]
-    if bounds or arrays:
-        fill, additive = edits[0].fill or 0, edits[0].selects is None
-        if additive and fill > SWALLOWS_SCORES:  # A row that it hides sees every column.
-            band, others = {}, bounds
-        spec = spec._replace(masked=True, fill=fill, additive=additive, **band)
-    rest = tuple(
-        _Operand(factors.final(*(e.layout[a] for a in t.axes if a is not None)), t.number)
-        for t, e in arrays
-    )
-    form = form._replace(spec=spec, bounds=tuple(others), rest=rest)
-    return form, [*roles.operands, *(term.array for term, _ in arrays)]
+def _first_that_takes(spec: Spec, types: Sequence[Any], options: Options) -> Spec:
+    automatic, reasons = options.attention == "auto", []
+    for kernel in _AUTOMATIC if automatic else (options.attention,):
+        if automatic and kernel == "tokamax" and NormalForm.of(spec.steps).biases:
+            reason: str | None = "only Policy(attention='tokamax') gives it a bias"
+        elif not (reason := attention.refusal(spec._replace(kernel=kernel), types, automatic)):
+            return spec._replace(kernel=kernel)
+        reasons.append(f"{kernel}: {reason}")
+    raise Refused("; ".join(reasons))
 
 
-def _factors_of(edit: Edit, factors: Factors) -> Axis:
-    return factors.final(*(edit.layout[a] for a, size in enumerate(edit.operand.shape) if size > 1))
+def _signature(match: Match) -> tuple[_Signature, list[Value]]:
+    form, rest = forms.form_of(match, match.edits)
+    roles, final, given = form.roles, match.factors.final, (match.q, match.k, match.v)
+    d, e = final(match.features), final(match.value_features)
+    queries = *roles.batch, roles.rows, roles.heads, roles.groups
+    keys = *roles.batch, roles.keys, roles.heads
+    want = (*queries, d), (*keys, d), (*keys, e), (*queries, e)
+    have = *(final(*x.layout) for x in given), final(*match.result)
+    signature = _Signature(form, Spec(form.steps), have, want, match.chain.second.outputs[0].shape)
+    return signature, [*(x.value for x in given), *rest]
 
 
-def _bound(term: Index, edit: Edit, factors: Factors) -> _Bound:
-    slopes = []
-    for slope, axis in zip(term.slopes, edit.layout, strict=False):
-        parts = factors.final(axis) if slope else ()
-        slopes += [(f, slope * factors.size(parts[i + 1 :])) for i, f in enumerate(parts)]
-    return _Bound(tuple(sorted(slopes)), term.offset)
+def _unsharded(operands: Sequence[Value], half: Any) -> tuple[Any, ...]:
+    dtypes = [half] * 3 + [v.dtype for v in operands[3:]]
+    return tuple(map(jax.ShapeDtypeStruct, (v.shape for v in operands), dtypes))
 
 
-def _always_holds(bound: _Bound, factors: Factors) -> bool:
-    return (
-        bound.offset + sum(min(0, slope * (factors.sizes[f] - 1)) for f, slope in bound.slopes) >= 0
-    )
+@_compat.cache_traces
+def _kernel_types(signature: _Signature, operands: tuple[Any, ...]) -> list[Any]:
+    with _compat.without_mesh_axes(jax.sharding.get_abstract_mesh()):
+        return jax.eval_shape(functools.partial(_kernel_operands, signature), *operands)
 
 
-def _band(
-    bounds: Sequence[_Bound], rows: Axis, columns: Axis, factors: Factors
-) -> tuple[dict[str, Any], list[_Bound]]:
-    """The spec's fields for a causal mask or a window, and the bounds that those leave."""
-    if len(rows) != 1 or len(columns) != 1 or factors.size(rows) != factors.size(columns):
-        return {}, list(bounds)
-    behind, ahead = (tuple(sorted([(rows[0], sign), (columns[0], -sign)])) for sign in (1, -1))
-    if _Bound(behind, 0) not in bounds:
-        return {}, list(bounds)
-    windows = [bound for bound in bounds if bound.slopes == ahead and bound.offset >= 0]
-    implied = [bound for bound in bounds if bound.slopes == behind and bound.offset >= 0]
-    band = dict(causal=True, window=min((bound.offset for bound in windows), default=None))
-    return band, [bound for bound in bounds if bound not in windows + implied]
-
-
-def _kernel_types(form: _Form, half: Any) -> list[Any]:
-    shape = lambda layout: tuple(math.prod(form.sizes[f] for f in axis) for axis in layout)
-    types = [jax.ShapeDtypeStruct(shape(layout), half) for layout in form.want[:3]]
-    return types + [jax.ShapeDtypeStruct(shape(form.scores), dtype) for dtype in (bool, "float32")]
-
-
-def _keeps_its_sharding(form: _Form, operands: Sequence[Value], result: Value) -> bool:
+def _keeps_its_sharding(
+    signature: _Signature, operands: Sequence[Value], result: Value, half: Any
+) -> bool:
     """On a mesh with explicit axes, a reshape that would need a collective is an error."""
     if not any(part for v in operands for part in v.aval.sharding.spec.partitions):
         return True
+    avals = [v.aval_in(half) for v in operands[:3]] + [v.aval for v in operands[3:]]
     try:
-        (found,) = jax.eval_shape(
-            functools.partial(_attend, form=form), *(v.aval for v in operands)
-        )
+        (found,) = jax.eval_shape(functools.partial(_attend, signature=signature), *avals)
     except Exception:  # JAX's error for this has no public name.
         return False
     return found.sharding.spec == result.aval.sharding.spec
 
 
-def _description(spec: Spec) -> str:
+def _description(form: NormalForm) -> str:
     parts = {
-        "causal": spec.causal,
-        f"a window of {(spec.window or 0) + 1}": spec.window is not None,
-        "a mask": spec.masked,
-        "a bias": spec.biased,
-        "a soft cap": spec.cap,
+        "causal": form.causal,
+        f"a window of {(form.window or 0) + 1}": form.window is not None,
+        "a mask": form.mask_arrays,
+        "a bias": form.biases,
+        "a soft cap": form.cap,
     }
     return ", ".join(name for name, present in parts.items() if present) or "no mask"
 
 
-def _attend(*operands: Any, form: _Form) -> list[Any]:
-    q, k, v = (
-        arranged(*x, form.sizes) for x in zip(operands, form.have, form.want[:3], strict=False)
-    )
-    as_scores = lambda x, factors: arranged(x, factors, form.scores, form.sizes)
-    mask, bias = jnp.ones((1,) * 4, bool), jnp.zeros((1,) * 4, jnp.float32)
-    for bound in form.bounds:
-        terms = (as_scores(slope * jnp.arange(form.sizes[f]), (f,)) for f, slope in bound.slopes)
-        mask &= sum(terms, bound.offset) >= 0
-    for x, how in zip(operands[3:], form.rest, strict=True):
-        x = as_scores(jnp.asarray(x), how.factors)
-        if how.equals is None:
-            bias += how.times * x
-        else:
-            kept = x == jnp.asarray(how.equals, x.dtype)
-            mask, bias = mask & kept, jnp.where(kept, bias, how.fill) if form.spec.biased else bias
-    if form.spec.biased and any(how.equals is not None for how in form.rest):
-        q = jnp.where(mask.any(-1, keepdims=True).swapaxes(1, 2), q, 0)  # Such rows ignore it.
-    mask = mask if form.spec.masked else jnp.ones((1,) * 4, bool)
-    out = attention.attend(q, k, v, mask, bias, form.spec)
-    factors = tuple(f for axis in form.want[3] for f in axis)
-    return [
-        arranged(out, factors, tuple((f,) for f in form.have[3]), form.sizes).reshape(form.shape)
-    ]
+@attention.usual_promotion()
+def _kernel_operands(signature: _Signature, *operands: Any) -> list[Any]:
+    layouts = zip(operands[:3], signature.have, signature.want, strict=False)
+    sizes = signature.form.roles.sizes
+    return [*(arranged(*x, sizes) for x in layouts), *signature.form.arrays(operands[3:])]
+
+
+def _attend(*operands: Any, signature: _Signature) -> list[Any]:
+    out = attention.attend(*_kernel_operands(signature, *operands), spec=signature.spec)
+    factors = tuple(f for axis in signature.want[3] for f in axis)
+    layout = tuple((f,) for f in signature.have[3])
+    return [arranged(out, factors, layout, signature.form.roles.sizes).reshape(signature.shape)]
 
 
 _ATTENTION = Function("attention", _attend)

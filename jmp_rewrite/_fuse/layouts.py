@@ -13,12 +13,9 @@ Axis = tuple[int, ...]  # Its factors, from major to minor. An axis of size one 
 Layout = tuple[Axis, ...]
 
 
-def times_ones(node: Node) -> int | None:
-    """The other operand of a product that only multiplies by ones, as BERT's head mask does."""
-    if node.name != "dot_general" or products.contracting_axes(node)[0]:
-        return None
-    ones = (i for i in (0, 1) if node.inputs[i].scalar == 1 and not products.free_axes(node, i))
-    return next((1 - i for i in ones), None)
+def only_multiplies(node: Node) -> bool:
+    """A `dot_general` that contracts nothing is a multiplication, as in BERT's head mask."""
+    return node.name == "dot_general" and not products.contracting_axes(node)[0]
 
 
 class Factors:
@@ -44,18 +41,27 @@ class Factors:
             for part in (self.final(self._parts[f]) if f in self._parts else (f,))
         )
 
-    def through(self, node: Node, layout: Layout) -> Layout | None:
-        """The layout of a node's result, or `None` if it is not a transpose or a reshape."""
+    def through(self, node: Node, operand: int, layout: Layout) -> Layout | None:
+        """The layout of a node's result, or `None` if the node does not just move the operand."""
         if node.name == "transpose":
             return tuple(layout[a] for a in node.params["permutation"])
-        if (side := times_ones(node)) is not None:
-            order = (*products.batch_axes(node)[side], *products.free_axes(node, side))
+        if only_multiplies(node) and not products.free_axes(node, 1 - operand):
+            order = (*products.batch_axes(node)[operand], *products.free_axes(node, operand))
             return tuple(layout[a] for a in order)
-        reshapes = node.name == "reshape" and node.params["dimensions"] is None
-        if not reshapes and node.name not in ("squeeze", "broadcast_in_dim"):
-            return None
+        return self._reshaped(layout, node.outputs[0].shape) if _reshapes(node) else None
+
+    def before(self, node: Node, layout: Layout) -> Layout | None:
+        """The layout of a node's operand, if the node only moves or repeats that."""
+        if node.name == "transpose":
+            return tuple(layout[node.params["permutation"].index(a)] for a in range(len(layout)))
+        if node.name == "broadcast_in_dim":
+            dims = zip(node.params["broadcast_dimensions"], node.inputs[0].shape, strict=True)
+            return tuple(layout[a] if size > 1 else () for a, size in dims)
+        return self._reshaped(layout, node.inputs[0].shape) if _reshapes(node) else None
+
+    def _reshaped(self, layout: Layout, shape: Sequence[int]) -> Layout | None:
         pending, axes = list(self.final(*layout)), []
-        for size in node.outputs[0].shape:
+        for size in shape:
             axis: Axis = ()
             while (rest := size // self.size(axis)) > 1:
                 factor = pending.pop(0)
@@ -70,6 +76,13 @@ class Factors:
                     return None
             axes.append(axis)
         return tuple(axes)
+
+
+def _reshapes(node: Node) -> bool:
+    if node.name == "reshape":
+        return node.params["dimensions"] is None
+    same_size = node.name == "broadcast_in_dim" and node.inputs[0].size == node.outputs[0].size
+    return same_size or node.name == "squeeze"
 
 
 def arranged(x: Any, have: Axis, want: Layout, sizes: Sequence[int]) -> Any:

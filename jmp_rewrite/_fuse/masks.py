@@ -1,9 +1,6 @@
-"""What a mask is made of: bounds on its indices, which a kernel can skip by, and other arrays.
+"""Reads a value of the graph as an index or as a choice, from the ops that made it."""
 
-Indices are followed as formulas, so a long sequence costs no more than a short one.
-"""
-
-import itertools
+import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -12,55 +9,27 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jmp_rewrite._fuse import conditions
+from jmp_rewrite._fuse.conditions import Axes, Choice, Index, Test
 from jmp_rewrite._ir.axes import moved_axes
 from jmp_rewrite._ir.graph import Node, Value
+from jmp_rewrite._ir.ops import Family
 
 _MAX_DEPTH = 40
+_SMALL_CONSTANT = 4096  # Elements. A larger one of floats is a weight, and is not read for a call.
+_SAME = ("convert_element_type", "stop_gradient", "pvary", "copy")
 _SCALAR_OPS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
-    **{"div": np.divide, "max": max, "min": min, "log": np.log},
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "xor")},
+    **{"div": np.divide, "max": np.maximum, "min": np.minimum, "log": np.log},
     **{"and": operator.and_, "or": operator.or_, "not": operator.invert},
-    **dict.fromkeys(["convert_element_type", "stop_gradient", "pvary", "copy"], lambda x: x),
-    "select_n": lambda which, *cases: cases[int(which)],
+    **dict.fromkeys(_SAME, lambda x: x),
+    "select_n": lambda which, *cases: cases[min(max(int(which), 0), len(cases) - 1)],
 }
+# Each comparison as `sign * (lhs - rhs) + offset >= 0`.
+_COMPARISONS = {"ge": (1, 0), "gt": (1, -1), "le": (-1, 0), "lt": (-1, -1)}
 
-
-class Index(NamedTuple):
-    """`offset + sum(slope * position)`, with a slope for each axis. As a term, that it is >= 0."""
-
-    slopes: tuple[int, ...]
-    offset: int
-
-    def plus(self, other: "Index", factor: int = 1) -> "Index":
-        slopes = (a + factor * b for a, b in zip(self.slopes, other.slopes, strict=True))
-        return Index(tuple(slopes), self.offset + factor * other.offset)
-
-    def negated(self) -> "Index":
-        return Index(tuple(-slope for slope in self.slopes), -self.offset - 1)
-
-
-class Equals(NamedTuple):
-    """The term that an array equals a number."""
-
-    array: Value
-    number: float
-    axes: tuple[int | None, ...]  # Where each of the array's axes is in the mask.
-
-    def negated(self) -> "Equals | None":
-        return self._replace(number=1 - self.number) if self.array.dtype == bool else None
-
-
-class Choice(NamedTuple):
-    """`on` where all the terms hold, and `off` elsewhere."""
-
-    terms: tuple[Index | Equals, ...]
-    on: float
-    off: float
-
-    def forms(self) -> list["Choice"]:
-        negated = self.terms[0].negated() if len(self.terms) == 1 else None
-        return [self, Choice((negated,), self.off, self.on)] if negated else [self]
+_Found = Index | Choice | None
 
 
 class Known(NamedTuple):
@@ -70,151 +39,211 @@ class Known(NamedTuple):
     whole: bool  # Otherwise the operand is `off` in more places than its bounds say.
 
 
-def itself(value: Value, number: float) -> Equals:
-    return Equals(value, number, tuple(a if n != 1 else None for a, n in enumerate(value.shape)))
-
-
 class Masks:
     def __init__(self, known: Mapping[Value, Any]) -> None:
         self._known = known  # A `Known`, or a concrete array.
-        self._found: dict[Value, Index | Choice | None] = {}
+        self._found: dict[Value, _Found] = {}
 
-    def choice(self, value: Value) -> Choice | None:
+    def choice(self, value: Value, shape: Sequence[int]) -> Choice | None:
+        """For a value that an op broadcasts to this shape."""
         found = self._of(value, 0)
-        return found if isinstance(found, Choice) else None
+        return _broadcast(found, value, shape) if isinstance(found, Choice) else None
 
-    def for_a_body(self, value: Value) -> Known | None:
-        is_weight = value.is_inexact and not isinstance(self._known.get(value), Known)
-        if (
-            len(value.shape) < 2
-            or (is_weight and not value.node)
-            or not (found := self.choice(value))
-        ):
+    def scalar(self, value: Value) -> float | None:
+        """The number in every element, if that is known."""
+        found = self._of(value, 0)
+        return found.on if isinstance(found, Choice) and not found.conditions else None
+
+    def presumed_values(self, value: Value) -> list[set[float]]:
+        """For each value that this is a function of, what it is where that one is 0 or 1."""
+        found, later = [], list[tuple[Node, Value]]()
+        while (node := value.node) and len(later) < _MAX_DEPTH:
+            varying = [v for v in node.inputs if self.scalar(v) is None]
+            if len(varying) != 1 or not (_is_computable(node) or moved_axes(node) is not None):
+                break
+            value = varying[0]
+            later = [(node, value), *later] if _is_computable(node) else later
+            found.append({functools.reduce(self._given, later, x) for x in (0.0, 1.0)})
+        return found
+
+    def for_a_body(self, value: Value, shape: Sequence[int]) -> Known | None:
+        """The body has this shape of it, which in a loop may be one slice."""
+        is_weight = value.is_inexact and not value.node and value.size > _SMALL_CONSTANT
+        if is_weight and not isinstance(self._known.get(value), Known):
             return None
-        bounds = tuple(term for term in found.terms if isinstance(term, Index))
-        return Known(found._replace(terms=bounds), bounds == found.terms)
+        if not isinstance(found := self._of(value, 0), Choice):
+            return None
+        bounds = tuple(c for c in found.conditions if isinstance(c, Index))
+        if found.conditions and (value.shape != shape or (value.dtype == bool and not bounds)):
+            return None
+        return Known(found._replace(conditions=bounds), bounds == found.conditions)
 
-    def _of(self, value: Value, depth: int) -> Index | Choice | None:
+    def _given(self, number: float, step: tuple[Node, Value]) -> float:
+        node, operand = step
+        return _apply(node, *(number if v is operand else self.scalar(v) for v in node.inputs))
+
+    def _of(self, value: Value, depth: int) -> _Found:
         if value not in self._found:
             found = self._find(value, depth) if depth < _MAX_DEPTH else None
             if found is None and value.dtype == bool:
-                found = Choice((itself(value, 1),), 1, 0)
-            self._found[value] = found
+                found = Choice((Test.of(value, 1),), 1, 0)
+            self._found[value] = found.within(value.shape) if _has_bounds(found) else found
         return self._found[value]
 
-    def _find(self, value: Value, depth: int) -> Index | Choice | None:
+    def _find(self, value: Value, depth: int) -> _Found:
         if value.scalar is not None:
-            return Choice((), value.scalar, value.scalar)
+            return Choice.constant(value.scalar)
         if not all(isinstance(size, int) for size in value.shape):
             return None
         given = self._known.get(value, value.constant)
         if isinstance(given, Known):
-            rest = () if given.whole else (itself(value, given.bounds.on),)
-            return given.bounds._replace(terms=given.bounds.terms + rest)
+            rest = () if given.whole else (Test.of(value, given.bounds.on),)
+            return given.bounds._replace(conditions=given.bounds.conditions + rest)
         if (node := value.node) is None:
-            return _of_array(np.asarray(given)) if _is_concrete(given) else None
+            return _of_array(value, np.asarray(given)) if _is_concrete(given) else None
         if node.name == "iota":
-            return Index(
-                tuple(int(a == node.params["dimension"]) for a in range(len(value.shape))), 0
-            )
-        if (axes := moved_axes(node)) is not None:
+            axes = enumerate(value.shape)
+            slopes = (int(a == node.params["dimension"] and size > 1) for a, size in axes)
+            return _if_exact(Index(tuple(slopes), 0), value)
+        if (axes_now := moved_axes(node)) is not None:
+            return _moved(self._of(node.inputs[0], depth + 1), node, axes_now)
+        if _is_computable(node):
+            return self._of_elementwise(node, depth + 1)
+        if node.name in ("dynamic_slice", "reshape", "slice", "rev"):
             found = self._of(node.inputs[0], depth + 1)
-            starts = node.params.get("start_indices")
-            return found and _moved(found, axes, len(value.shape), starts)
-        if node.name not in _SCALAR_OPS:
-            return None
-        operands: list[Any] = []
+            return found if isinstance(found, Choice) and not found.conditions else None
+        return None
+
+    def _of_elementwise(self, node: Node, depth: int) -> _Found:
+        (result,), operands = node.outputs, []
         for v in node.inputs:
-            if (found := self._of(v, depth + 1)) is None:
+            if (found := self._of(v, depth)) is None and node.op.family is not Family.COMPARE:
                 return None
-            axes = [a if size == value.shape[a] else None for a, size in enumerate(v.shape)]
-            operands.append(_moved(found, axes, len(value.shape)))
-        if any(isinstance(found, Index) for found in operands):
-            return _of_indices(node, operands)
-        return _of_choices(node, operands)
+            operands.append(found and _broadcast(found, v, result.shape))
+        if all(isinstance(found, Choice) for found in operands):
+            return conditions.combine(functools.partial(_apply, node), operands)
+        indices = [_as_index(found, len(result.shape)) for found in operands]
+        if None in operands:
+            return _of_lengths(node, indices)
+        return None if None in indices else _of_indices(node, indices)
+
+
+def _has_bounds(found: _Found) -> bool:
+    return isinstance(found, Choice) and any(isinstance(c, Index) for c in found.conditions)
+
+
+def _is_computable(node: Node) -> bool:
+    """NumPy gives its result for scalars. It would not round a division of integers as XLA does."""
+    return (
+        node.name in _SCALAR_OPS
+        and (node.name != "div" or node.outputs[0].is_inexact)
+        and all(getattr(v.dtype, "kind", "c") != "c" for v in (*node.inputs, *node.outputs))
+    )
+
+
+def _apply(node: Node, *numbers: Any) -> float:
+    """NaN where a conversion is out of range, since XLA and NumPy then differ."""
+    try:
+        with np.errstate(all="ignore"):
+            typed = (v.dtype.type(x) for v, x in zip(node.inputs, numbers, strict=True))
+            result = _SCALAR_OPS[node.name](*typed)
+            return float(node.outputs[0].dtype.type(result.item()))
+    except (OverflowError, ValueError):
+        return math.nan
 
 
 def _is_concrete(x: Any) -> bool:
     is_array = x is not None and not isinstance(x, jax.core.Tracer)
-    return is_array and np.size(x) > 0 and getattr(x.dtype, "kind", "") in tuple("biuf")
+    is_here = is_array and getattr(x, "is_fully_addressable", True)
+    return is_here and np.size(x) > 0 and getattr(x.dtype, "kind", "") in tuple("biuf")
 
 
-def _moved(found: Any, axes: Sequence[int | None], rank: int, starts: Any = None) -> Any:
+def _broadcast(found: Any, value: Value, shape: Sequence[int]) -> Any:
+    """Elementwise ops broadcast scalars and axes of size one, with no op of their own."""
+    return found.moved([a if size != 1 else None for a, size in enumerate(value.shape)], len(shape))
+
+
+def _moved(found: _Found, node: Node, axes: Axes) -> _Found:
+    old, new = node.inputs[0].shape, node.outputs[0].shape
+    if found is None or node.name != "slice":
+        return found and found.moved(axes, len(new))
+    tests = [c for c in getattr(found, "conditions", ()) if isinstance(c, Test)]
+    if any(old[a] != new[a] for test in tests for a in test.axes if a is not None):
+        return None
+    return found.moved(axes, len(new), node.params["start_indices"])
+
+
+def _as_index(found: _Found, rank: int) -> Index | None:
     if isinstance(found, Choice):
-        if starts and any(isinstance(term, Equals) for term in found.terms):
-            return None
-        return found._replace(terms=tuple(_moved(t, axes, rank, starts) for t in found.terms))
-    if isinstance(found, Equals):
-        return found._replace(axes=tuple(None if a is None else axes[a] for a in found.axes))
-    slopes = dict(zip(axes, found.slopes, strict=True))
-    shift = sum(map(operator.mul, found.slopes, starts or ()))
-    return Index(tuple(slopes.get(a, 0) for a in range(rank)), found.offset + shift)
+        is_whole = not found.conditions and float(found.on).is_integer()
+        return Index((0,) * rank, int(found.on)) if is_whole else None
+    return found
 
 
-def _of_indices(node: Node, operands: Sequence[Any]) -> Index | Choice | None:
-    zero = Index((0,) * len(node.outputs[0].shape), 0)
-    indices = []
-    for found, v in zip(operands, node.inputs, strict=True):
-        if isinstance(found, Choice):
-            if found.terms or not float(found.on).is_integer():
-                return None
-            found = zero._replace(offset=int(found.on))
-        # Narrow and unsigned types wrap or round.
-        if v.dtype.kind not in "if" or v.dtype.itemsize < 4:
-            return None
-        indices.append(found)
-    lhs, rhs = indices[0], indices[-1]
-    match node.name:
-        case "convert_element_type" if node.outputs[0].dtype != bool:
-            return lhs
-        case "pvary" | "copy" | "stop_gradient":
-            return lhs
-        case "add" | "sub":
-            return lhs.plus(rhs, 1 if node.name == "add" else -1)
-        case "neg":
-            return zero.plus(lhs, -1)
-        case "ge" | "lt":
-            term = lhs.plus(rhs, -1)
-            return Choice((term if node.name == "ge" else term.negated(),), 1, 0)
-        case "le" | "gt":
-            term = rhs.plus(lhs, -1)
-            return Choice((term if node.name == "le" else term.negated(),), 1, 0)
+def _if_exact(index: Index, value: Value) -> Index | None:
+    """`None` if the value's dtype would wrap or round it."""
+    low, high = index.extent(value.shape)
+    if value.dtype.kind in "iu":
+        return (
+            index if np.iinfo(value.dtype).min <= low <= high <= np.iinfo(value.dtype).max else None
+        )
+    fits = value.dtype.kind == "f" and max(-low, high) <= 2 ** (np.finfo(value.dtype).nmant + 1)
+    return index if fits else None
+
+
+def _of_indices(node: Node, operands: Sequence[Any]) -> _Found:
+    lhs, rhs, (result,) = operands[0], operands[-1], node.outputs
+    if node.name in _COMPARISONS:
+        sign, offset = _COMPARISONS[node.name]
+        difference = lhs.plus(rhs, -1).times(sign)
+        return Choice((difference._replace(offset=difference.offset + offset),), 1, 0)
+    if node.name in ("add", "sub"):
+        return _if_exact(lhs.plus(rhs, 1 if node.name == "add" else -1), result)
+    if node.name == "neg" or node.name in _SAME:
+        return _if_exact(lhs.times(-1 if node.name == "neg" else 1), result)
     return None
 
 
-def _of_choices(node: Node, operands: Sequence[Choice]) -> Choice | None:
-    """Tries the op on each case, and finds the forms for which only "all hold" is different."""
-
-    def apply(numbers: Sequence[float]) -> float:
-        typed = (v.dtype.type(x) for v, x in zip(node.inputs, numbers, strict=True))
-        with np.errstate(all="ignore"):
-            return float(node.outputs[0].dtype.type(_SCALAR_OPS[node.name](*typed)))
-
-    for forms in itertools.product(*(found.forms() for found in operands)):
-        cases = itertools.product(*((f.on, f.off) if f.terms else (f.on,) for f in forms))
-        on, *others = map(apply, cases)
-        if len(set(others)) <= 1 and not any(map(math.isnan, (on, *others))):
-            terms = tuple(dict.fromkeys(term for form in forms for term in form.terms))
-            return (
-                Choice(terms, on, others[0]) if others and others[0] != on else Choice((), on, on)
-            )
-    return None
+def _of_lengths(node: Node, operands: Sequence[Index | None]) -> Choice | None:
+    """For a comparison of an index with an array of integers, as in `arange(n) < lengths`."""
+    if node.name not in _COMPARISONS or operands.count(None) != 1:
+        return None
+    side = operands.index(None)
+    array, index = node.inputs[side], operands[1 - side]
+    if array.dtype.kind != "i" or index is None or not any(index.slopes):
+        return None
+    sign, offset = _COMPARISONS[node.name]
+    is_greater = sign == (-1 if side else 1)  # The array, where the comparison holds.
+    index = index._replace(offset=index.offset - (is_greater == (offset == 0)))
+    test = Test.of(array, index)
+    return Choice((test if is_greater else test.negated(),), 1, 0)
 
 
-def _of_array(x: np.ndarray) -> Index | Choice | None:
-    """Recognizes positions, and a band in the last two axes."""
+def _of_array(value: Value, x: np.ndarray) -> _Found:
+    """Recognizes positions, and two values of which one lies within a band or before padding."""
+    if not (others := x[x != x.flat[0]]).size:
+        return Choice.constant(float(x.flat[0]))
     long = [a for a, size in enumerate(x.shape) if size != 1]
-    if len(long) == 1 and x.dtype.kind == "i" and (np.diff(x.ravel()) == 1).all():
+    if len(long) == 1 and x.dtype.kind == "i" and (np.diff(x.ravel().astype(np.int64)) == 1).all():
         return Index(tuple(int(a in long) for a in range(x.ndim)), int(x.flat[0]))
-    if x.ndim < 2:
+    if (others != others[0]).any():
         return None
-    on, leading = x.flat[0], (0,) * (x.ndim - 2)
-    first = x[leading]
-    low, high = 1 - int((first[:, 0] == on).sum()), int((first[0] == on).sum()) - 1
-    rows, columns = first.shape
-    band = np.tri(rows, columns, high, bool) & ~np.tri(rows, columns, low - 1, bool)
-    off = first[~band][0] if not band.all() else on
-    if not (x == np.where(band, on, off)).all():
-        return None
-    terms = Index((*leading, 1, -1), high), Index((*leading, -1, 1), -low)
-    return Choice(terms, float(on), float(off))
+    high, low = sorted([float(x.flat[0]), float(others[0])], reverse=True)
+    bounds, whole = _bounds_of(x == high)
+    if not whole and (inverse := _bounds_of(x == low))[1]:
+        return Choice(inverse[0], low, high)
+    return Choice(bounds if whole else (*bounds, Test.of(value, high)), high, low)
+
+
+def _bounds_of(mask: np.ndarray) -> tuple[tuple[Index, ...], bool]:
+    """The tightest diagonals around it in the last two axes, and whether it fills them."""
+    rows, keys = (1, *mask.shape)[-2:]
+    somewhere = mask.reshape(-1, rows, keys).any(0)
+    used = np.flatnonzero(somewhere.any(1))
+    first, last = somewhere[used].argmax(1), keys - 1 - somewhere[used, ::-1].argmax(1)
+    low, high = int((first - used).min()), int((last - used).max())
+    band = np.tri(rows, keys, high, bool) & ~np.tri(rows, keys, low - 1, bool)
+    slopes = (*[0] * mask.ndim, int(rows > 1), -int(keys > 1))[-mask.ndim :]
+    behind = Index(slopes, 0)
+    bounds = behind._replace(offset=high), behind.times(-1)._replace(offset=-low)
+    return bounds, bool((mask == band).all())

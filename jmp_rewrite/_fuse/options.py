@@ -21,3 +21,6 @@ class Fusion(NamedTuple):
     kernel: str | None
     reason: str
     products: tuple[Site, ...] = ()  # Those that a kernel replaces, relative to its site.
+
+
+CLAIMED = Fusion("", None, "")  # Marks a softmax whose attention has been looked at.

@@ -5,7 +5,7 @@ from types import MappingProxyType
 from typing import Any
 
 from jmp_rewrite._compat import Kind
-from jmp_rewrite._fuse import activations, attention, scales, tiles
+from jmp_rewrite._fuse import activations, attention, chains, scales, tiles
 from jmp_rewrite._fuse.masks import Known, Masks
 from jmp_rewrite._fuse.options import Fusion, Options
 from jmp_rewrite._ir import build
@@ -21,7 +21,7 @@ def fuse(graph: Graph, options: Options, known: Mapping[int, Any] = MappingProxy
         return Masks({graph.inputs[i]: x for i, x in known.items()})
 
     def with_attention(graph: Graph) -> Graph:
-        if not any(attention.unclaimed_softmaxes(graph)):
+        if not any(chains.unclaimed_softmaxes(graph)):
             return graph
         graph = pruned(graph)
         return attention.fuse_attention(graph, options, masks_of(graph))
@@ -49,9 +49,9 @@ def _with_fused_bodies(graph: Graph, options: Options, masks: Masks) -> Graph:
         bodies = []
         for body, branch in zip(node.bodies, node.call.branches, strict=True):
             known = (
-                (n, masks.for_a_body(node.inputs[i]))
+                (n, masks.for_a_body(node.inputs[i], body.inputs[n].shape))
                 for n, i in enumerate(branch.operands if body.holds_products else ())
-                if i not in node.call.carried and node.inputs[i].shape == body.inputs[n].shape
+                if i not in node.call.carried
             )
             bodies.append(_fuse_body(body, options, tuple((n, k) for n, k in known if k)))
         return activations.recognize_call(builder, node, inputs, bodies)
@@ -102,7 +102,7 @@ def _inlined(graph: Graph, calls: Collection[Node]) -> Graph:
 
 
 def _splitting_attention(graph: Graph) -> list[Node]:
-    around = (attention.calls_around(graph, node) for node in attention.unclaimed_softmaxes(graph))
+    around = (chains.calls_around(graph, node) for node in chains.unclaimed_softmaxes(graph))
     holding = [
         node for node in graph.nodes if _can_inline(node) and _has_open_softmax(node.bodies[0])
     ]
@@ -112,9 +112,7 @@ def _splitting_attention(graph: Graph) -> list[Node]:
 @memoized
 def _has_open_softmax(graph: Graph) -> bool:
     inner = (_has_open_softmax(node.bodies[0]) for node in graph.nodes if _can_inline(node))
-    return any(attention.is_open(graph, s) for s in attention.unclaimed_softmaxes(graph)) or any(
-        inner
-    )
+    return any(chains.is_open(graph, s) for s in chains.unclaimed_softmaxes(graph)) or any(inner)
 
 
 def _passing_large(graph: Graph, limit: int) -> list[Node]:

@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import primitives
 
+from jmp_rewrite._fuse.layouts import only_multiplies
 from jmp_rewrite._ir import axes, memory, products
 from jmp_rewrite._ir.graph import Builder, Graph, Node, Value
 from jmp_rewrite._ir.ops import Family
@@ -63,24 +64,39 @@ def around(graph: Graph, dot: Node, tile_bytes: int) -> Region | None:
     # The sequence before the batch, which is usually sharded.
     candidates = [*reversed(range(batch, split)), *reversed(range(split, len(result.shape)))]
     local = (a for a in candidates if result.shape[a] > 1 and not result.aval.sharding.spec[a])
-    found = [region for a in local if (region := _Search(graph, dot, a).region())]
+    found = [region for a in local if (region := _Search(graph, dot, a).grown())]
     fitting = (region for region in found if region.bytes_per_row <= tile_bytes)
     return next(fitting, min(found, key=lambda region: region.bytes_per_row, default=None))
+
+
+def of_chain(
+    graph: Graph, dot: Node, axis: int, links: Sequence[tuple[Node, Value]]
+) -> Region | None:
+    """For nodes that each read the one before, as that operand, and have no other reader."""
+    search = _Search(graph, dot, axis)
+    if not all(search.add(node, [node.inputs.index(v)]) for node, v in links):
+        return None
+    return search.region("attention", list(search.found), list(links[-1][0].outputs))
+
+
+def _contracts(node: Node) -> bool:
+    return node.is_product and not only_multiplies(node)
 
 
 class _Search:
     def __init__(self, graph: Graph, dot: Node, axis: int) -> None:
         self.graph, self.dot, self.length = graph, dot, dot.outputs[0].shape[axis]
         self.rows = {dot.outputs[0]: Rows(axis)}
-        self.found = {dot: _rows_of(dot, len(dot.inputs), Rows(axis), self.length) or []}
+        self.found = {dot: rows_of(dot, len(dot.inputs), Rows(axis), self.length) or []}
         operand = 0 if self.found[dot][0] else 1
         self.columns = products.free_size(dot, 1 - operand)
         self.bytes_per_row = dot.outputs[0].bytes // self.length
         self.cheap: list[tuple[Node, list[Rows | None]]] = []
         self.inputs: dict[_Key, None] = {}
         self.positions, self._seen = Builder(), set[_Key]()
+        self._sources: dict[_Key, int] = {}
 
-    def region(self) -> Region | None:
+    def grown(self) -> Region | None:
         if not self._grow() or not (kind := self._kind()):
             return None
         nodes = [node for node in self.graph.nodes if node in self.found]
@@ -90,8 +106,14 @@ class _Search:
             for v in node.outputs
             if any(reader not in self.found for reader in self.graph.readers[v])
         ]
-        if not outputs or any(self._is_wide(v) for v in outputs) or self._reads_its_own(outputs):
+        # Parts of the result count together, such as the thirds of a projection to q, k and v.
+        parts = sum(v.size for v in outputs if v in self.rows and v.node and not _contracts(v.node))
+        is_large = self._has_the_columns(parts) or self.dot.outputs[0] in outputs
+        if not outputs or is_large or self._reads_its_own(outputs):
             return None
+        return self.region(kind, nodes, outputs)
+
+    def region(self, kind: str, nodes: Sequence[Node], outputs: list[Value]) -> Region:
         for node in nodes:
             for v, rows in zip(node.inputs, self.found[node], strict=False):
                 if v not in self.rows:
@@ -112,11 +134,12 @@ class _Search:
 
     def _is_wide(self, value: Value) -> bool:
         """Whether a value of the region still has the product's columns."""
-        if value not in self.rows or (
-            value.node and value.node.is_product and value.node is not self.dot
-        ):
-            return False
-        return value.size >= self.length * self.bytes_per_row // 8 and self.columns > 2
+        is_contracted = value.node is not self.dot and value.node and _contracts(value.node)
+        return value in self.rows and not is_contracted and self._has_the_columns(value.size)
+
+    def _has_the_columns(self, size: int) -> bool:
+        """Whether this is half of the product's elements or more."""
+        return size >= self.length * self.bytes_per_row // 8 and self.columns > 2
 
     def _grow(self) -> bool:
         """Adds each reader of a wide value, and the row-wise ops that lead from one to another."""
@@ -133,7 +156,7 @@ class _Search:
             known = [i for i, v in enumerate(node.inputs) if v in reached]
             is_required = node in pending
             pending.discard(node)
-            if not all(node.inputs[i] in self.rows for i in known) or not self._add(node, known):
+            if not all(node.inputs[i] in self.rows for i in known) or not self.add(node, known):
                 if is_required:
                     return False
             elif is_required:
@@ -150,7 +173,7 @@ class _Search:
                     self.rows.pop(v, None)
         return not pending
 
-    def _add(self, node: Node, known: list[int]) -> bool:
+    def add(self, node: Node, known: list[int]) -> bool:
         operand, rows = node.inputs[known[0]], self.rows[node.inputs[known[0]]]
         if not node.movable:
             return False
@@ -159,7 +182,7 @@ class _Search:
             return True
         if node.name == "slice" and node.outputs[0].shape[rows.axis] != operand.shape[rows.axis]:
             return self._drop_rows(node, rows)
-        found = _rows_of(node, known[0], rows, self.length)
+        found = rows_of(node, known[0], rows, self.length)
         if not found or any(found[i] != self.rows[node.inputs[i]] for i in known):
             return False
         self.found[node] = found
@@ -170,11 +193,14 @@ class _Search:
         """For `logits[:, :-1]`: the earlier ops then run on the remaining rows alone."""
         (operand,), (result,) = node.inputs, node.outputs
         length, start = result.shape[rows.axis], node.params["start_indices"][rows.axis]
-        readers = {reader for v in self.rows for reader in self.graph.readers[v]}
+        # Nothing but this slice may be computed from the rows that it drops.
+        made = [v for earlier in self.found for v in earlier.outputs]
+        readers = {reader for v in made for reader in self.graph.readers[v]}
         if (
             rows != Rows(rows.axis)
             or rows.shape(operand.shape, length) != result.shape
             or any(stride != 1 for stride in node.params["strides"] or ())
+            or not all(v in self.rows for v in made)
             or not readers <= {node, *self.found}
             or not length
         ):
@@ -186,14 +212,17 @@ class _Search:
         return True
 
     def _kind(self) -> str | None:
+        """`None` for a hidden layer."""
         others = [node for node in self.found if node is not self.dot]
-        if not any(node.is_product for node in others):
+        if not any(map(_contracts, others)):
             return "loss"
         families = {node.op.family for node in others}
-        normalizes = (
-            any(n.name == "softmax" for n in others) or {Family.EXP, Family.SUM} <= families
-        )
-        return "attention" if normalizes or products.batch_axes(self.dot)[0] else None
+        if any(n.name == "softmax" for n in others) or {Family.EXP, Family.SUM} <= families:
+            return "attention"
+        # Experts' layers are batched too, but their weights are given, and not square with the rows.
+        keys = self.dot.inputs[self.found[self.dot].index(None)]
+        has_keys = self.columns == self.length or memory.viewed(keys).node
+        return "attention" if products.batch_axes(self.dot)[0] and has_keys else None
 
     def _reads_its_own(self, outputs: list[Value]) -> bool:
         """Whether an op of the region needs a result that exists only after the loop."""
@@ -213,17 +242,34 @@ class _Search:
         if (value, rows) in self._seen or (value.constant is not None and not value.shape):
             return
         self._seen.add((value, rows))
+        maker = self._maker(value, rows) if may_compute else None
+        if not maker or self._source_bytes(value, rows) > value.bytes:
+            self.inputs[value, rows] = None
+            return
+        node, found = maker
+        if rows and node.name == "iota" and node.params["dimension"] == rows.axis:
+            node, found = self._positions(node, rows), [rows._replace(axis=0), rows]
+        for v, operand_rows in zip(node.inputs, found, strict=False):
+            self._provide(v, operand_rows, True)
+        self.cheap.append((node, found))
+
+    def _maker(self, value: Value, rows: Rows | None) -> tuple[Node, list[Rows | None]] | None:
         node = value.node
-        if node and rows and may_compute and value.size >= self.length * self.columns:
-            found = _rows_of(node, len(node.inputs), rows, self.length)
-            if found and len(node.outputs) == 1 and node.movable and memory.fuses(node):
-                if node.name == "iota" and node.params["dimension"] == rows.axis:
-                    node, found = self._positions(node, rows), [rows._replace(axis=0), rows]
-                for v, operand_rows in zip(node.inputs, found, strict=False):
-                    self._provide(v, operand_rows, True)
-                self.cheap.append((node, found))
-                return
-        self.inputs[value, rows] = None
+        if not node or not rows or value.size < self.length * self.columns:
+            return None
+        found = rows_of(node, len(node.inputs), rows, self.length)
+        is_cheap = len(node.outputs) == 1 and node.movable and memory.fuses(node)
+        return (node, found) if found and is_cheap else None
+
+    def _source_bytes(self, value: Value, rows: Rows | None) -> int:
+        """The least that a block's operands take, to make it. A random mask's bits are larger."""
+        if (value, rows) not in self._sources:
+            size = value.bytes * bool(value.shape)
+            if maker := self._maker(value, rows):
+                pairs = zip(maker[0].inputs, maker[1], strict=False)
+                size = sum(min(v.bytes, self._source_bytes(v, r)) for v, r in pairs)
+            self._sources[value, rows] = size
+        return self._sources[value, rows]
 
     def _positions(self, iota: Node, rows: Rows) -> Node:
         """The same values as a broadcast, whose operand is split like any other."""
@@ -241,7 +287,7 @@ class _Search:
         return made.node
 
 
-def _rows_of(node: Node, position: int, rows: Rows, length: int) -> list[Rows | None] | None:
+def rows_of(node: Node, position: int, rows: Rows, length: int) -> list[Rows | None] | None:
     """The rows of each operand and result, from those of one of them."""
     if node.name == "reshape" and node.params["dimensions"] is None:
         shapes = node.inputs[0].shape, node.outputs[0].shape

@@ -1,94 +1,90 @@
-"""Reads the ops between attention's first product and its softmax as a scale, masks and biases."""
+"""Reads each op between attention's first product and its softmax as an edit of the scores.
+
+Nothing is folded here: an edit is the op itself, with its operands understood.
+"""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from jmp_rewrite._fuse import masks
+from jmp_rewrite._fuse.conditions import Choice, Condition, Test
 from jmp_rewrite._fuse.layouts import Layout
-from jmp_rewrite._fuse.masks import Choice, Equals, Index, Masks
-from jmp_rewrite._fuse.scales import factor_of
+from jmp_rewrite._fuse.masks import Masks
 from jmp_rewrite._ir.graph import Node, Value
-from jmp_rewrite._kernels.attention.maths import SWALLOWS_SCORES
-
-_HIGHEST_FILL = -1e4  # BERT's. Anything higher is a bias.
-_LOWEST_SHIFT = -1e6  # Added to a score, this still leaves enough of its bits.
+from jmp_rewrite._ir.ops import Family
+from jmp_rewrite._kernels.attention.steps import HIGHEST_FILL, Scale, Shift, Tanh
 
 
-class Refused(Exception):
-    """No kernel takes this attention. The message says why, and what to change."""
+class Hidden(NamedTuple):
+    """Scores for which a condition fails are replaced by `fill`, or have it added."""
+
+    conditions: tuple[Condition, ...]
+    layout: Layout
+    fill: float
+    additive: bool
 
 
-class Edit(NamedTuple):
-    """One step that hides scores or adds to them."""
-
+class Added(NamedTuple):
     operand: Value
     layout: Layout
-    factor: float = 1  # Of an operand that is added.
-    selects: bool | None = None  # For a selection, the operand's value that keeps the score.
-    fill: float | None = None  # What a mask makes a hidden score, or adds to it. A bias has none.
-    terms: tuple[Index | Equals, ...] = ()  # Where a mask keeps the score.
+    sign: int
+    presumed_fill: float | None  # If it looks like a mask that is made from zeros and ones.
 
 
-class Scores(NamedTuple):
-    scale: float = 1
-    cap: float | None = None
-    edits: tuple[Edit, ...] = ()
+class Other(NamedTuple):
+    node: Node
 
-    def after(self, node: Node, scores: Value, layout: Layout, found: Masks) -> "Scores":
-        position = node.inputs.index(scores)
-        other = node.inputs[-1 if position == 0 else 0]
-        factor = factor_of(node)
-        if factor > 0 and math.isfinite(factor) and (node.name, position) != ("div", 1):
-            return self._times(factor)
-        if node.name == "tanh" and not self.edits and self.cap is None:
-            return self._replace(cap=1.0)
-        if other is not scores and (
-            node.name in ("add", "add_any") or (node.name, position) == ("sub", 0)
-        ):
-            if other.scalar is not None and abs(other.scalar) < -_HIGHEST_FILL and self.cap != 1:
-                return self  # A softmax ignores it.
-            edit = _added(other, layout, -1 if node.name == "sub" else 1, found)
-            return self._replace(edits=(*self.edits, edit))
-        if node.name == "select_n" and other.dtype == bool and len(node.inputs) == 3:
-            fill = node.inputs[3 - position].scalar
-            if fill is not None and fill <= _HIGHEST_FILL:
-                edit = _selected(other, layout, position == 2, fill, found)
-                return self._replace(edits=(*self.edits, edit))
-        raise Refused(f"its scores pass through {node.name}, which no kernel takes")
-
-    def _times(self, factor: float) -> "Scores":
-        edits = (
-            e._replace(factor=e.factor * factor, fill=e.fill and e.fill * factor)
-            for e in self.edits
-        )
-        return Scores(self.scale * factor, self.cap and self.cap * factor, tuple(edits))
+    @property
+    def may_hide(self) -> bool:
+        """Whether it could lower a score as far as a mask does, in a way that was not read."""
+        node = self.node
+        if node.name in ("mul", "div", "dot_general") or len(set(node.inputs)) == 1:
+            return node.op.family is Family.LOG
+        floats = (v.scalar for v in node.inputs if v.is_inexact)
+        unknown = [number for number in floats if number is None or number <= HIGHEST_FILL / 2]
+        return len(unknown) > 1
 
 
-def are_one_mask(edits: Sequence[Edit]) -> bool:
-    """Whether a row that sees no column gets what it would from a single mask."""
-    fills = {edit.fill for edit in edits}
-    if (
-        None in fills
-        or len(fills) > 1
-        or any(e.fill and e.fill > _HIGHEST_FILL / 32 for e in edits)
-    ):
-        return False
-    if all(edit.selects is not None or edit.fill == -math.inf for edit in edits):
-        return True
-    return len(edits) == 1 and not SWALLOWS_SCORES < (edits[0].fill or 0) < _LOWEST_SHIFT
+Edit = Scale | Shift | Tanh | Hidden | Added | Other
 
 
-def _added(operand: Value, layout: Layout, sign: int, found: Masks) -> Edit:
-    choice = found.choice(operand)
-    for form in choice.forms() if choice else ():
-        if form.on == 0 and sign * form.off <= _HIGHEST_FILL:
-            return Edit(operand, layout, sign, fill=sign * form.off, terms=form.terms)
-    return Edit(operand, layout, sign)
+def edits_of(node: Node, scores: Value, layout: Layout, masks: Masks) -> list[Edit]:
+    if node.inputs.count(scores) > 1:
+        return [Other(node)]
+    position = node.inputs.index(scores)
+    other = node.inputs[-1 if position == 0 else 0]
+    match node.name, position:
+        case ("mul", _) | ("div", 0) if 0 < (number := masks.scalar(other) or 0) < math.inf:
+            return [Scale(number if node.name == "mul" else 1 / number)]
+        case "tanh", _:
+            return [Tanh()]
+        case ("add" | "add_any", _) | ("sub", 0):
+            return _added(other, -1 if node.name == "sub" else 1, scores, layout, masks)
+        case "select_n", 1 | 2 if other.dtype == bool:
+            return _selected(node, position, layout, masks)
+    return [Other(node)]
 
 
-def _selected(operand: Value, layout: Layout, keeps: bool, fill: float, found: Masks) -> Edit:
-    opaque = Choice((masks.itself(operand, keeps),), keeps, not keeps)
-    forms = [*(found.choice(operand) or opaque).forms(), opaque]
-    terms = next(form.terms for form in forms if form.on == keeps)
-    return Edit(operand, layout, selects=keeps, fill=fill, terms=terms)
+def _selected(node: Node, position: int, layout: Layout, masks: Masks) -> list[Edit]:
+    which, fill, keeps = node.inputs[0], masks.scalar(node.inputs[3 - position]), position == 2
+    if masks.scalar(which) == keeps:
+        return []
+    if fill is None or not fill <= HIGHEST_FILL or masks.scalar(which) is not None:
+        return [Other(node)]
+    choice = masks.choice(which, node.outputs[0].shape)
+    kept = (choice and choice.with_on(keeps)) or Choice((Test.of(which, keeps),), keeps, not keeps)
+    return [Hidden(kept.conditions, layout, fill, additive=False)]
+
+
+def _added(operand: Value, sign: int, scores: Value, layout: Layout, masks: Masks) -> list[Edit]:
+    if (number := masks.scalar(operand)) is not None:
+        return [Shift(sign * number)] if number else []
+    choice = masks.choice(operand, scores.shape)
+    if (kept := choice and choice.with_on(0)) and sign * kept.off <= HIGHEST_FILL:
+        return [Hidden(kept.conditions, layout, sign * kept.off, additive=True)]
+    if total := operand.made_by("add"):  # A mask, and another mask or a bias.
+        parts = [edit for v in total.inputs for edit in _added(v, sign, scores, layout, masks)]
+        if any(isinstance(edit, Hidden) for edit in parts):
+            return sorted(parts, key=lambda edit: isinstance(edit, Hidden))
+    pairs = (sorted(sign * x for x in values) for values in masks.presumed_values(operand))
+    fills = (pair[0] for pair in pairs if pair[0] <= HIGHEST_FILL and pair[-1] == 0)
+    return [Added(operand, layout, sign, next(fills, None))]

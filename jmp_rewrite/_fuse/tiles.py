@@ -11,37 +11,37 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import source_info_util
 
 from jmp_rewrite._compat import Branch, Call, Kind, NewBody
-from jmp_rewrite._fuse import regions
+from jmp_rewrite._fuse import bodies, regions, sharing
 from jmp_rewrite._fuse.options import Fusion
 from jmp_rewrite._fuse.regions import Region, Rows
-from jmp_rewrite._ir import axes, build, ops
-from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, pruned, reordered
+from jmp_rewrite._ir import ops
+from jmp_rewrite._ir.graph import Graph, Node, pruned, reordered
 
 
-def tile(graph: Graph, tile_bytes: int) -> Graph:
+def tile(graph: Graph, tile_bytes: int, parts_of: Fusion | None = None) -> Graph:
+    """With `parts_of`, the graph holds the blocks of that attention, and each is recomputed."""
     graph, tried = pruned(graph), 0
+    is_large = lambda dot: dot.site.fusion if parts_of else dot.outputs[0].bytes > tile_bytes
     while True:
-        large = [
-            n for n in graph.nodes if n.name == "dot_general" and n.outputs[0].bytes > tile_bytes
-        ]
+        large = [n for n in graph.nodes if n.name == "dot_general" and is_large(n)]
         if tried == len(large):
             return graph
         if region := regions.around(graph, large[tried], tile_bytes):
-            graph = _with_loop(graph, region, tile_bytes)
+            graph = _with_loop(graph, region, tile_bytes, parts_of)
         else:
             tried += 1
 
 
-def _with_loop(graph: Graph, region: Region, tile_bytes: int) -> Graph:
+def _with_loop(graph: Graph, region: Region, tile_bytes: int, fusion: Fusion | None) -> Graph:
     most = max(1, tile_bytes // region.bytes_per_row)
     count = -(-region.length // most)
     # Blocks that divide the rows evenly need no second copy of the ops.
     even = (region.length // n for n in range(count, 2 * count) if region.length % n == 0)
     block = next(even, most)
-    fusion = Fusion(region.kind, "tiles", f"in blocks of {block} of its {region.length} rows")
+    reason = f"in blocks of {block} of its {region.length} rows"
+    fusion = fusion or Fusion(region.kind, "tiles", reason)
     sizes = [block, *filter(None, [region.length % block])]
     branches = [Branch(None, range(len(region.inputs)))] * len(sizes)
     rows = [rows for _, rows in region.inputs], [region.rows.get(v) for v in region.outputs]
@@ -54,42 +54,13 @@ def _with_loop(graph: Graph, region: Region, tile_bytes: int) -> Graph:
     )
     start = region.nodes[region.first].site
     assert start is not None
-    site = start._replace(
-        op="scan", scope="", number=0, fusion=None, name_stack=source_info_util.NameStack()
-    )
+    site = sharing.empty_site(start)._replace(op="scan")
     loop = Node("scan", None, {}, ops.UNKNOWN, site, call=call)
-    loop.bodies = [_body(region, size, fusion) for size in sizes]
+    loop.bodies = [bodies.of_block(region, size, fusion) for size in sizes]
     loop.inputs, loop.outputs = [v for v, _ in region.inputs], region.outputs
     replaced = set(region.nodes[region.first :])
     nodes = [*region.positions, loop, *(n for n in graph.nodes if n not in replaced)]
     return pruned(reordered(graph, nodes))
-
-
-def _body(region: Region, size: int, fusion: Fusion) -> Graph:
-    def aval(v: Value, rows: Rows | None) -> Any:
-        return v.aval.update(shape=rows.shape(v.shape, size)) if rows else v.aval
-
-    builder = Builder()
-    inputs = [Value(aval(*found)) for found in region.inputs]
-    new = dict(zip(region.inputs, inputs, strict=True))
-    for node, found in zip(region.nodes, region.node_rows, strict=True):
-        keys = list(zip([*node.inputs, *node.outputs], found, strict=True))
-        operands = [new.get(key, key[0]) for key in keys[: len(node.inputs)]]
-        avals = [aval(*key) for key in keys[len(node.inputs) :]]
-        if node is region.nodes[region.first] and node.site:
-            results = builder.copy(node, operands, avals, site=node.site._replace(fusion=fusion))
-        elif node.name == "slice" and operands[0].shape == avals[0].shape:
-            results = operands
-        elif fun := regions.retraceable(node):
-            traced = build.trace(lambda *xs, fun=fun: [fun(*xs)], [v.aval for v in operands])
-            copy = functools.partial(builder.copy, site=node.site, kept=node.kept)
-            results = builder.inline(traced, operands, copy)
-        else:
-            results = builder.copy(
-                node, operands, avals, params=axes.params_for(node, avals[0].shape)
-            )
-        new.update(zip(keys[len(node.inputs) :], results, strict=True))
-    return Graph(inputs, builder.nodes, [new[v, region.rows.get(v)] for v in region.outputs])
 
 
 def _bind(
@@ -97,7 +68,7 @@ def _bind(
     block: int,
     in_rows: Sequence[Rows | None],
     out_rows: Sequence[Rows | None],
-    bodies: Sequence[NewBody],
+    steps: Sequence[NewBody],
     operands: Sequence[Any],
 ) -> list[Any]:
     def run(body: NewBody, start: int, count: int, size: int) -> list[Any]:
@@ -111,12 +82,16 @@ def _bind(
             return [x[None] for x in jax.checkpoint(step)(jax.tree.map(lambda x: x[0], blocks))]
         return lax.map(jax.checkpoint(step, prevent_cse=False), blocks)
 
-    parts = [run(bodies[0], 0, length // block, block)]
-    parts += [run(last, length - length % block, 1, length % block) for last in bodies[1:]]
+    parts = [run(steps[0], 0, length // block, block)]
+    parts += [run(last, length - length % block, 1, length % block) for last in steps[1:]]
     return [
-        _joined(stacks, rows) if rows else sum(x.sum(0) for x in stacks)
+        _joined(stacks, rows) if rows else _summed(stacks)
         for rows, *stacks in zip(out_rows, *parts, strict=True)
     ]
+
+
+def _summed(stacks: Sequence[Any]) -> Any:
+    return functools.reduce(lax.add, [x.sum(0, dtype=x.dtype) for x in stacks])
 
 
 def _split(x: Any, rows: Rows, start: int, count: int, size: int) -> Any:

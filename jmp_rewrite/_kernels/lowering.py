@@ -22,6 +22,7 @@ def define(
     choose: Callable[..., Callable[..., Any] | None],
     partition: Callable[..., tuple[Callable[..., Any] | None, Any, Any]],
     sharding_rule: Callable[..., str],
+    needs_devices: bool = True,
 ) -> None:
     """Registers the lowering. Each function also gets the primitive's parameters.
 
@@ -32,6 +33,7 @@ def define(
         partition: From the mesh and the sharded operands, to what runs on a device if that is not
             the primitive, the results' shardings and the operands'.
         sharding_rule: From the operands' types, to how their axes correspond to the results'.
+        needs_devices: Without them, a kernel runs only where the shapes are one device's own.
     """
     many = primitive.multiple_results
 
@@ -61,9 +63,10 @@ def define(
         possible = not target.for_export and (target.is_local or target.can_partition)
         if not possible or not (kernel := choose(platform, target, ctx.avals_in, **params)):
             return mlir.lower_fun(through_xla, multiple_results=many)(ctx, *args, **params)
-        fun = kernel if target.is_local else partitioned(ctx.avals_in, params)
-        return _compat.lower_unsharded(fun, ctx, args, many)
+        if target.is_local:
+            return _compat.lower_unsharded(kernel, _compat.on_one_device(ctx), args, many)
+        return _compat.lower_unsharded(partitioned(ctx.avals_in, params), ctx, args, many)
 
-    _compat.lower_with_devices(primitive)
+    _compat.lower_with_devices(primitive, needs_devices)
     for platform in (None, "cpu", "cuda", "rocm", "tpu"):
         mlir.register_lowering(primitive, functools.partial(lower, platform), platform)

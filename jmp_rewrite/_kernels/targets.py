@@ -3,6 +3,8 @@
 import re
 from typing import Any, NamedTuple
 
+import jax
+
 from jmp_rewrite import _compat
 
 
@@ -73,3 +75,13 @@ def capability_named(name: str) -> str | None:
         return amd[0]
     gpu = gpu_named(name)
     return gpu.capability if gpu else None
+
+
+def local_device_like(device: Any) -> Any:
+    """One of this process's devices that has the same architecture, or `None`."""
+    for local in jax.local_devices():
+        if (capability_of(local) or local.platform) == (
+            device.compute_capability or device.platform
+        ):
+            return local
+    return None

@@ -1,92 +1,135 @@
 """What a fused attention computes, in plain ops.
 
-Queries are `[batch, rows, heads, features]`. Keys and values may have fewer heads. The mask and the
-bias broadcast to `[batch, heads, rows, columns]`, and are placeholders where the spec has none.
+Queries are `[*batch, rows, heads, groups, features]`, and keys and values are
+`[*batch, keys, heads, features]`. The arrays of the steps follow them.
 """
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-MOVING = (0, 1, 2, 4)  # The operands that have derivatives: all but the mask.
+from jmp_rewrite._kernels.attention.steps import (
+    HIGHEST_FILL,
+    Bias,
+    Hide,
+    NormalForm,
+    Scale,
+    Shift,
+    Spec,
+    Step,
+)
+
 VALUES_SCOPE = "values"  # Tells the second product from the first, for reports.
-SWALLOWS_SCORES = -1e9  # Added to a score, a constant this low leaves none of its bits.
+_ROWS_AT_ONCE = 64  # Their scores then take about as much memory as the keys.
 
 
-class Spec(NamedTuple):
-    kernel: str
-    scale: float
-    cap: float | None = None  # Scaled scores pass through `cap * tanh(s / cap)`.
-    causal: bool = False
-    window: int | None = None  # How many earlier columns a causal row sees.
-    masked: bool = False
-    biased: bool = False
-    fill: float = -math.inf  # What hidden scores become,
-    additive: bool = False  # or what is added to them.
-    columns: int | None = None  # How many keys there are before the padding, if there is any.
+@contextlib.contextmanager
+def usual_promotion() -> Iterator[None]:
+    """The user's strictness is meant for the user's code."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+@usual_promotion()
+def reference(q: Any, k: Any, v: Any, *arrays: Any, spec: Spec, rows: Any = None) -> Any:
+    """`rows` holds the positions of the queries, if they are not all of them."""
+    rows = positions(q.shape[-4]) if rows is None else rows
+    scores = jnp.einsum("...thgd,...shd->...hgts", q, k, preferred_element_type=jnp.float32)
+    for step in spec.steps:
+        scores = _edited(scores, step, arrays, rows)
+    weights = jax.nn.softmax(scores)
+    with jax.named_scope(VALUES_SCOPE):
+        return jnp.einsum("...hgts,...she->...thge", weights.astype(v.dtype), v)
+
+
+def _edited(scores: Any, step: Step, arrays: Sequence[Any], rows: Any) -> Any:
+    match step:
+        case Scale(factor):
+            return scores * factor
+        case Shift(amount):
+            return scores + amount
+        case Bias(array):
+            return scores + arrays[array]
+        case Hide() if step.arrays and is_presumed(arrays[step.arrays[0]]):
+            return scores + arrays[step.arrays[0]]
+        case Hide(fill, additive, causal, window):
+            keys = scores.shape[-1]
+            kept = [as_booleans(arrays[i], keys) for i in step.arrays]
+            kept += [band(rows, keys, window)] if causal else []
+            return jnp.where(all_of(kept), scores, scores + fill if additive else fill)
+    return jnp.tanh(scores)
+
+
+def reference_by_rows(q: Any, k: Any, v: Any, *arrays: Any, spec: Spec) -> Any:
+    """The same in memory that is linear in the length, for where a kernel cannot stand in."""
+    k, v = (x.astype(jnp.float32) for x in (k, v))  # Their gradients are sums over the loop.
+
+    @jax.checkpoint
+    def one_row(row: tuple[Any, Any, list[Any]]) -> Any:
+        position, query, parts = row
+        own = (x if p is None else p[..., None, :] for x, p in zip(arrays, parts, strict=True))
+        query = jnp.expand_dims(query, -4).astype(jnp.float32)
+        return reference(query, k, v, *own, spec=spec, rows=position[None]).squeeze(-4)
+
+    parts = [jnp.moveaxis(x, -2, 0) if x.shape[-2] > 1 else None for x in arrays]
+    rows = positions(q.shape[-4]), jnp.moveaxis(q, -4, 0), parts
+    out = lax.map(one_row, rows, batch_size=min(_ROWS_AT_ONCE, q.shape[-4]))
+    return jnp.moveaxis(out, 0, -4).astype(q.dtype)
 
 
 def of_moving(fun: Callable[..., Any], operands: Sequence[Any], spec: Spec) -> tuple[Any, Any]:
-    """`fun` as a function of the operands that have derivatives, and those."""
-    moving = [operands[i] for i in MOVING]
-    return lambda q, k, v, bias: fun(q, k, v, operands[3], bias, spec), moving
+    """`fun` as a function of the operands that have gradients, and those."""
+
+    def partial(*moving: Any) -> Any:
+        new = dict(zip(spec.moving, moving, strict=True))
+        return fun(*(new.get(i, x) for i, x in enumerate(operands)), spec=spec)
+
+    return partial, [operands[i] for i in spec.moving]
 
 
-def visible(spec: Spec, mask: Any, rows: int, columns: int) -> Any:
-    if not spec.causal:
-        return mask
-    behind = jnp.arange(rows)[:, None] - jnp.arange(columns)
-    band = (behind >= 0) & (behind <= (rows if spec.window is None else spec.window))
-    return band & mask if spec.masked else band
+def positions(count: int) -> Any:
+    return lax.iota(jnp.int32, count)
 
 
-def reference(q: Any, k: Any, v: Any, mask: Any, bias: Any, spec: Spec) -> Any:
-    k, v = (_repeated(x[:, : spec.columns], q) for x in (k, v))
-    scores = spec.scale * jnp.einsum("bthd,bshd->bhts", q, k, preferred_element_type=jnp.float32)
-    if spec.cap:
-        scores = spec.cap * jnp.tanh(scores / spec.cap)
-    if spec.biased:
-        scores += bias
-    if spec.masked or spec.causal:
-        hidden = scores + spec.fill if spec.additive else spec.fill
-        scores = jnp.where(visible(spec, mask, q.shape[1], k.shape[1]), scores, hidden)
-    weights = jax.nn.softmax(scores)
-    with jax.named_scope(VALUES_SCOPE):
-        return jnp.einsum("bhts,bshd->bthd", weights.astype(v.dtype), v)
+def band(rows: Any, keys: int, window: int | None) -> Any:
+    behind = rows[:, None] - positions(keys)[None]
+    return behind >= 0 if window is None else (behind >= 0) & (behind <= window)
 
 
-def with_hidden_rows(
-    kernel: Callable[..., Any], q: Any, k: Any, v: Any, mask: Any, bias: Any, spec: Spec
-) -> Any:
-    """Gives a row that sees no column what `reference` does. Kernels give it zeros or NaN."""
-    if not spec.masked:
-        return kernel(q, k, v, mask, bias)
-    hidden = ~visible(spec, mask, q.shape[1], k.shape[1]).any(-1, keepdims=True)
-    out = kernel(q, k, v, mask | hidden, bias)
-    if spec.additive and spec.fill > SWALLOWS_SCORES:  # The whole row moves by one constant.
-        return out
-    mean = v.mean(1, keepdims=True, dtype=jnp.float32)
-    rows = _repeated(mean, q) * (math.nan if spec.fill == -math.inf else 1)
-    if spec.additive:
-        # The sum loses the scores, but their gradient still passes through it.
-        centred = lax.stop_gradient(v - mean) * spec.scale / v.shape[1]
-        slope = jnp.einsum("bthd,bhde->bthe", q, _repeated_moments(k, centred, q))
-        rows += _tangent_only(slope)
-    return jnp.where(hidden.swapaxes(1, 2), rows.astype(out.dtype), out)
+def is_presumed(array: Any) -> bool:
+    """Whether a mask's array holds what is added, rather than what is kept."""
+    return bool(array.dtype == jnp.float32)
 
 
-def _repeated(x: Any, q: Any, axis: int = 2) -> Any:
-    groups = q.shape[2] // x.shape[axis]
-    return x if groups == 1 else jnp.repeat(x, groups, axis)
+def as_booleans(array: Any, keys: int) -> Any:
+    if array.dtype == jnp.int32:
+        return positions(keys) < array
+    return array == 0 if is_presumed(array) else array
 
 
-def _repeated_moments(k: Any, v: Any, q: Any) -> Any:
-    return _repeated(jnp.einsum("bshd,bshe->bhde", k, v), q, axis=1)
+def all_of(masks: Sequence[Any]) -> Any:
+    return functools.reduce(operator.and_, masks)
 
 
-_tangent_only: Any = jax.custom_jvp(jnp.zeros_like)
-_tangent_only.defjvp(lambda primals, tangents: (jnp.zeros_like(primals[0]), tangents[0]))
+def summed_bias(form: NormalForm, arrays: Sequence[Any]) -> Any:
+    terms = [arrays[i] if factor == 1 else factor * arrays[i] for i, factor in form.biases]
+    return functools.reduce(operator.add, terms) if terms else None
+
+
+@usual_promotion()
+def lost_rows(form: NormalForm, arrays: Sequence[Any], rows: int, keys: int) -> Any:
+    """The rows for which the normal form may not hold: `[*batch, heads, groups, rows, 1]`.
+
+    They keep no key, or only keys that a bias lowers as far as a mask would.
+    """
+    kept = [as_booleans(arrays[i], keys) for i in form.mask_arrays]
+    kept += [band(positions(rows), keys, form.window)] if form.causal else []
+    if (bias := summed_bias(form, arrays)) is not None:
+        kept.append(bias > max([HIGHEST_FILL, *(mask.fill for mask in form.masks)]) / 2)
+    return ~all_of(kept).any(-1, keepdims=True)

@@ -1,0 +1,158 @@
+"""Runs a random program with and without the rewrite, under a random transformation."""
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from helpers import as_planned
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jmp_rewrite as amp
+from jmp_rewrite._fuse import blocks, kernel_call, tiles
+
+DEVICES = 2  # Of a mesh, and the size of a batch that is sharded.
+TOLERANCE = {"float16": 1e-2, "bfloat16": 6e-2}
+
+
+class Draw:
+    """Seeded choices, which it remembers for a failure's message."""
+
+    def __init__(self, seed):
+        self.rng, self.log = np.random.default_rng(seed), []
+
+    def __call__(self, name, *options):
+        """An option that is given twice is twice as likely."""
+        self.log.append((name, options[self.rng.integers(len(options))]))
+        return self.log[-1][1]
+
+    def normal(self, *shape):
+        """Values that both half dtypes hold, so that what differs is the rewrite's doing."""
+        return np.float32(np.round(self.rng.standard_normal(shape) * 32) / 32)
+
+
+class Program(NamedTuple):
+    fun: Callable  # Of the floats, and of the data.
+    floats: tuple
+    data: dict  # Masks and labels. The first axis of each is the batch, or has size one.
+    policy: dict
+    shared: tuple = ()  # The floats that have no batch axis.
+    is_local: bool = True  # Each example's result reads only its own arguments.
+    is_poisoned: bool = False  # Some hidden key is huge or NaN.
+
+
+def in_a_call(draw, fun):
+    scan = lambda *xs: lax.scan(lambda _, __: (None, fun(*xs)), None, length=1)[1][0]
+    branch = lambda *xs: lax.cond(jnp.array(True), fun, lambda *xs: fun(*xs) * 0, *xs)
+    calls = dict(jit=jax.jit(fun), checkpoint=jax.checkpoint(fun), scan=scan, cond=branch)
+    return calls.get(draw("call", *[None] * 10, "jit", "jit", "checkpoint", "scan", "cond"), fun)
+
+
+def _derivative(name, fun):
+    def pulled_back(floats, data):
+        out, pull_back = jax.vjp(lambda *x: fun(x, data), *floats)
+        weights = np.cos(np.arange(out.size, dtype=np.float32)).reshape(out.shape)
+        return out, *pull_back(jnp.zeros_like(out) + weights)
+
+    def pushed_forward(floats, data):
+        return jax.jvp(lambda *x: fun(x, data), floats, tuple(map(jnp.cos, floats)))
+
+    def second(floats, data):
+        penalty = lambda x: jnp.sum(jnp.sin(pulled_back(x, data)[1]))
+        return fun(floats, data), *jax.grad(penalty)(floats)
+
+    def mapped(floats, data):
+        one = lambda first: pulled_back((first, *floats[1:]), data)
+        return jax.vmap(one)(jnp.stack([floats[0], -floats[0]]))
+
+    plain = lambda floats, data: (fun(floats, data),)
+    return dict(vjp=pulled_back, jvp=pushed_forward, second=second, vmap=mapped).get(name, plain)
+
+
+@contextlib.contextmanager
+def _counting_fusions():
+    targets = (kernel_call.KernelCall, "add_to"), (blocks.Blocks, "add_to"), (tiles, "_with_loop")
+    with contextlib.ExitStack() as stack:
+        spies = [
+            stack.enter_context(
+                mock.patch.object(x, name, autospec=True, side_effect=getattr(x, name))
+            )
+            for x, name in targets
+        ]
+        yield lambda: dict(
+            zip(("kernel", "blocks", "tiles"), (s.called for s in spies), strict=True)
+        )
+
+
+def _on_a_mesh(kind, program):
+    """The arguments, a wrapper of the function, and a context."""
+    args = program.floats, program.data
+    if kind is None:
+        return args, lambda f: f, contextlib.nullcontext()
+    axis_type = AxisType.Explicit if kind == "explicit" else AxisType.Auto
+    mesh = jax.make_mesh((DEVICES,), ("x",), (axis_type,), devices=jax.devices()[:DEVICES])
+    specs = (
+        tuple(P() if i in program.shared else P("x") for i in range(len(program.floats))),
+        {name: P("x") if len(x) > 1 else P() for name, x in program.data.items()},
+    )
+    args = jax.device_put(args, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
+    mapped = lambda f: jax.shard_map(f, mesh=mesh, in_specs=specs, out_specs=P("x"))
+    return args, mapped if kind == "manual" else lambda f: f, jax.set_mesh(mesh)
+
+
+def _traces(fun, args):
+    try:
+        jax.eval_shape(fun, *args)
+    except Exception:  # Some spellings are not valid on a mesh with explicit axes.
+        return False
+    return True
+
+
+def check(make_program, seed):
+    """Raises if the rewrite changes the program. Returns which routes it took."""
+    draw = Draw(seed)
+    program = make_program(draw)
+    can_shard = len(program.floats[0]) == DEVICES
+    meshes = ["auto", "explicit", *["manual"] * program.is_local] * can_shard
+    mesh = draw("mesh", *[None] * 16, *meshes)
+    name = draw("derivative", *["vjp"] * 10, *[None] * 7, "jvp", "second", "vmap")
+    dtype = draw("dtype", "float16", "float16", "float16", "bfloat16")
+    flag = draw("flag", *[None] * 14, "x64", "strict")
+    flags = dict(x64=jax.enable_x64, strict=lambda: jax.numpy_dtype_promotion("strict"))
+    name = None if program.is_poisoned and name != "vjp" else name
+    half = amp.autocast(program.fun, policy=amp.Policy(dtype=dtype, **program.policy))
+    try:
+        expected = _derivative(name, program.fun)(program.floats, program.data)
+        args, wrap, context = _on_a_mesh(mesh, program)
+        with context, flags.get(flag, contextlib.nullcontext)(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "attention=|autocast rewrote none")
+            warnings.filterwarnings("error", ".*failed a trial")
+            if mesh == "explicit" and not _traces(_derivative(name, program.fun), args):
+                return {}
+            with _counting_fusions() as routes:
+                actual = as_planned(_derivative(name, wrap(half)))(*args)
+        _compare(actual, expected, TOLERANCE[dtype] * (3 if name == "second" else 1), program)
+    except Exception as error:
+        error.add_note(f"seed {seed}: {draw.log}")
+        raise
+    return routes()
+
+
+def _compare(actual, expected, tolerance, program):
+    """Where float32 is finite, so is the rewrite. A NaN of the result stays one."""
+    actual, expected = ([np.asarray(x, np.float64) for x in xs] for xs in (actual, expected))
+    if not program.is_poisoned:
+        np.testing.assert_array_equal(np.isnan(actual[0]), np.isnan(expected[0]))
+    finite = [np.isfinite(e) for e in expected]
+    norms = [np.linalg.norm(e[where]) for e, where in zip(expected, finite, strict=True)]
+    for i, (a, e, where) in enumerate(zip(actual, expected, finite, strict=True)):
+        # A gradient that cancels to nothing, as for one key, has the others' rounding errors.
+        scale = norms[i] + (0.2 * max(norms[1:]) if i else 0) + 1e-4
+        distance = np.linalg.norm(a[where] - e[where]) / scale
+        assert distance < tolerance, f"array {i} is off by {distance:.3g}"
