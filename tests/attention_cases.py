@@ -77,6 +77,17 @@ def spelled_out_softmax(s):
     return (e := jnp.exp(s - s.max(-1, keepdims=True))) / e.sum(-1, keepdims=True)
 
 
+def with_a_head_mask(x, mask):
+    return by_hand(normalize=lambda s: jnp.einsum("bhts,h->bhts", jax.nn.softmax(s), mask))(x)
+
+
+def from_two_products(x):
+    q, k, v = (h.swapaxes(1, 2) for h in heads(x))
+    scores = jnp.concatenate([q @ k[..., :64, :].mT, q @ k[..., 64:, :].mT], -1)
+    weights = jax.nn.softmax(scores / 8)
+    return weights[..., :64] @ v[..., :64, :] + weights[..., 64:] @ v[..., 64:, :]
+
+
 # Each with what the report says that the kernel was told.
 FUSED = {
     "own_softmax": (by_hand(normalize=spelled_out_softmax), "no mask"),
@@ -107,11 +118,35 @@ FUSED = {
     ),
     "mild_hidden_rows": (
         by_hand(lambda s: s + jnp.where((behind() >= 0) & LEFT_PADDED, 0, -1e4)),
-        "a mask",
+        "causal, a mask",
     ),
     "two_kinds_of_mask": (
         by_hand(lambda s: jnp.where(CAUSAL, s, -1e9) + jnp.where(RIGHT_PADDED, 0, -1e4)),
-        "a bias",
+        "causal, a mask",
+    ),
+    "a_sum_of_masks": (
+        by_hand(lambda s: s + (jnp.where(CAUSAL, 0, -1e9) + jnp.where(RIGHT_PADDED, 0, -1e9))),
+        "causal, a mask",
+    ),
+    "a_mask_of_ones": (
+        by_hand(lambda s: s + jnp.where(jnp.ones((2, 1, 1, T), int) > 0, 0, LOWEST)),
+        "no mask",
+    ),
+    "one_row_of_padding": (
+        by_hand(lambda s: s + (1 - np.float32(RIGHT_PADDED[1:])) * -1e4),
+        "a mask",
+    ),
+    "one_minus_floats": (
+        lambda x: by_hand(lambda s: s - 1e30 * (1 - jnp.sign(x[:, None, None, :, 0]) ** 2))(x),
+        "a mask",
+    ),
+    "window_by_xor": (
+        hiding(lambda: jnp.tri(T, dtype=bool) ^ jnp.tril(jnp.tri(T, dtype=bool), -32)),
+        "causal, a window of 32",
+    ),
+    "ones_through_a_checkpoint": (
+        lambda x: jax.checkpoint(with_a_head_mask)(x, jnp.ones((3, 2))[1]),
+        "no mask",
     ),
     "learned_bias": (lambda x: by_hand(lambda s: s + x[:1, None])(x), "a bias"),
 }
@@ -122,6 +157,8 @@ UNFUSED = {
         "dropout",
     ),
     "soft_cap": (by_hand(lambda s: 5 * jnp.tanh(s / 5)), "soft cap"),
+    "joined": (from_two_products, "concatenate"),
+    "shift_before_a_cap": (by_hand(lambda s: jnp.tanh(s + 1)), "cap follows"),
     "odd_scores": (by_hand(jnp.abs), "abs"),
     "zeros_for_a_mask": (hiding(CAUSAL, 0.0), "select_n"),
     "kept": (by_hand(amp.full_precision(lambda s: s * 2)), "full_precision"),

@@ -73,9 +73,7 @@ def _check(graph: Graph, chain: Chain, options: Options) -> None:
             raise Refused("it is not float32 code")
     if products.contraction_size(chain.first) <= products.MAX_GEOMETRY_CONTRACTION:
         raise Refused("its heads have 4 features or fewer")
-    if chain.second.inputs[0] is chain.second.inputs[1] or not all(
-        graph.only_reader(v) for _, v in chain.links
-    ):
+    if chain.is_read_elsewhere(graph):
         raise Refused(
             "its scores or weights are returned or read elsewhere. To train, write "
             "jax.grad(autocast(f)), not autocast(jax.grad(f))"

@@ -63,9 +63,7 @@ def choose(
     if rows <= _FEWEST_ROWS and not is_named:
         raise Refused(why)
     row_axis, key_axis = (_axis_of(match, axis) for axis in (roles.rows, roles.keys))
-    region = (
-        None if row_axis is None else regions.of_chain(graph, chain.first, row_axis, chain.links)
-    )
+    region = None if row_axis is None else regions.of_nodes(graph, chain.nodes, row_axis)
     key_axes = None if key_axis is None else _key_axes(match, key_axis)
     if not region or not key_axes or not _can_be_sliced(region, key_axes):
         raise Refused(_joined(why, "its rows or keys cannot be sliced into blocks"))
@@ -120,18 +118,21 @@ def _result_layout(match: Match) -> Layout:
 def _key_axes(match: Match, axis: int) -> dict[Node, list[int | None]] | None:
     """Where the keys are in the operands and the result of each node."""
     chain, found = match.chain, dict[Node, list[int | None]]()
-    length = chain.first.outputs[0].shape[axis]
-    for node, position in [(chain.first, 2), *((n, n.inputs.index(v)) for n, v in chain.links)]:
-        if node is chain.softmax:
-            found[node] = [axis, axis]
-        elif node is chain.second:
+    scores = chain.first.outputs[0]
+    axes = {scores: axis}
+    for node in chain.nodes:
+        position, axis = next(
+            (i, axes[v]) for i, v in enumerate([*node.inputs, scores]) if v in axes
+        )
+        if node is chain.second:
             pairs = zip(*products.contracting_axes(node), strict=True)
             found[node] = [*next(pair for pair in pairs if pair[position] == axis), None]
-        else:
-            places = regions.rows_of(node, position, Rows(axis), length)
-            if not places or not all(map(_is_whole_axis, places)) or not places[-1]:
-                return None
-            found[node], axis = [place and place.axis for place in places], places[-1].axis
+            continue
+        places = regions.rows_of(node, position, Rows(axis), scores.shape[axes[scores]])
+        places = [Rows(axis)] * 2 if node is chain.softmax else places
+        if not places or not all(map(_is_whole_axis, places)) or not places[-1]:
+            return None
+        found[node], axes[node.outputs[0]] = [p and p.axis for p in places], places[-1].axis
     return found
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from jmp_rewrite._fuse.layouts import only_multiplies
-from jmp_rewrite._ir.graph import Graph, Node, Value
+from jmp_rewrite._ir.graph import Graph, Node, Value, needed_for
 from jmp_rewrite._ir.ops import Family
 
 _MAX_CHAIN = 24  # Ops between a softmax and either product.
@@ -19,14 +19,16 @@ class Chain(NamedTuple):
     first: Node
     softmax: Node
     links: list[_Link]
+    nodes: list[Node]  # Those, in order, with the branches that a score function has.
 
     @property
     def second(self) -> Node:
         return self.links[-1][0]
 
-    @property
-    def nodes(self) -> list[Node]:
-        return [self.first, *(node for node, _ in self.links)]
+    def is_read_elsewhere(self, graph: Graph) -> bool:
+        readers = (graph.readers[v] for node in self.nodes[:-1] for v in node.outputs)
+        inside = all(reader in self.nodes for found in readers for reader in found)
+        return not inside or all(v.node in self.nodes for v in self.second.inputs)
 
 
 def unclaimed_softmaxes(graph: Graph) -> Iterator[Node]:
@@ -47,7 +49,21 @@ def through(graph: Graph, softmax: Node) -> Chain | None:
         return None
     readers = [softmax, *(node for node, _ in before[:-1])]
     links = [(reader, v) for reader, (_, v) in zip(readers, before, strict=True)]
-    return Chain(before[-1][0], softmax, [*reversed(links), *after])
+    first, links = before[-1][0], [*reversed(links), *after]
+    nodes = [first, *_score_function(graph, first, softmax, links), *(node for node, _ in after)]
+    return Chain(first, softmax, links, nodes)
+
+
+def _score_function(graph: Graph, first: Node, softmax: Node, links: list[_Link]) -> list[Node]:
+    """The nodes that lead from the product to the softmax: one path, and elementwise branches."""
+    path = [node for node, _ in links]
+    reached = [first, *path[: path.index(softmax)]]
+    for node in reached:
+        readers = (reader for v in node.outputs for reader in filter(None, graph.readers[v]))
+        new = [reader for reader in readers if reader.op.elementwise and reader not in reached]
+        reached += dict.fromkeys(new) if len(reached) < 2 * _MAX_CHAIN else ()
+    outside = {v for node in (*reached, softmax) for v in node.inputs if v.node not in reached}
+    return needed_for(softmax.outputs, {*outside, *first.outputs})
 
 
 def calls_around(graph: Graph, softmax: Node) -> list[Node]:

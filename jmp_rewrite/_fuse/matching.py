@@ -107,10 +107,17 @@ def _follow(
             changes = all(masks.scalar(v) != 1 for v in node.inputs)
         else:
             changes = moved is None and not (node.name in _NO_EFFECT and node.outputs[0].is_float32)
+        joins = [v.node for v in node.inputs if v is not value and v.node in chain.nodes]
+        if keys is not None and joins:
+            raise Refused("its weights are combined with its scores")
         if changes and keys is not None:
             after.append((node, value))
+        elif joins:
+            on_the_path = {chain.first, *(linked for linked, _ in chain.links)}
+            branches = [branch for branch in chain.nodes if branch not in on_the_path]
+            edits.append(Other(node, scores.may_hide([*branches, node], chain.nodes)))
         elif changes:
-            edits += [Other(node)] if moved else scores.edits_of(node, value, layout, masks)
+            edits += [Other(node, False)] if moved else scores.edits_of(node, value, layout, masks)
         layout = layout if moved is None else moved
     assert keys is not None
     return layout, keys, edits, after

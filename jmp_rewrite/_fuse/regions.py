@@ -69,14 +69,13 @@ def around(graph: Graph, dot: Node, tile_bytes: int) -> Region | None:
     return next(fitting, min(found, key=lambda region: region.bytes_per_row, default=None))
 
 
-def of_chain(
-    graph: Graph, dot: Node, axis: int, links: Sequence[tuple[Node, Value]]
-) -> Region | None:
-    """For nodes that each read the one before, as that operand, and have no other reader."""
-    search = _Search(graph, dot, axis)
-    if not all(search.add(node, [node.inputs.index(v)]) for node, v in links):
-        return None
-    return search.region("attention", list(search.found), list(links[-1][0].outputs))
+def of_nodes(graph: Graph, nodes: Sequence[Node], axis: int) -> Region | None:
+    """For a product and what follows from it, of which only the last is read elsewhere."""
+    search = _Search(graph, nodes[0], axis)
+    for node in nodes[1:]:
+        if not search.add(node, [i for i, v in enumerate(node.inputs) if v in search.rows]):
+            return None
+    return search.region("attention", nodes, list(nodes[-1].outputs))
 
 
 def _contracts(node: Node) -> bool:

@@ -4,6 +4,7 @@ Nothing is folded here: an edit is the op itself, with its operands understood.
 """
 
 import math
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from jmp_rewrite._fuse.conditions import Choice, Condition, Test
@@ -32,16 +33,7 @@ class Added(NamedTuple):
 
 class Other(NamedTuple):
     node: Node
-
-    @property
-    def may_hide(self) -> bool:
-        """Whether it could lower a score as far as a mask does, in a way that was not read."""
-        node = self.node
-        if node.name in ("mul", "div", "dot_general") or len(set(node.inputs)) == 1:
-            return node.op.family is Family.LOG
-        floats = (v.scalar for v in node.inputs if v.is_inexact)
-        unknown = [number for number in floats if number is None or number <= HIGHEST_FILL / 2]
-        return len(unknown) > 1
+    may_hide: bool  # It could lower a score as far as a mask does, in a way that was not read.
 
 
 Edit = Scale | Shift | Tanh | Hidden | Added | Other
@@ -49,7 +41,7 @@ Edit = Scale | Shift | Tanh | Hidden | Added | Other
 
 def edits_of(node: Node, scores: Value, layout: Layout, masks: Masks) -> list[Edit]:
     if node.inputs.count(scores) > 1:
-        return [Other(node)]
+        return [_other(node, scores)]
     position = node.inputs.index(scores)
     other = node.inputs[-1 if position == 0 else 0]
     match node.name, position:
@@ -60,16 +52,30 @@ def edits_of(node: Node, scores: Value, layout: Layout, masks: Masks) -> list[Ed
         case ("add" | "add_any", _) | ("sub", 0):
             return _added(other, -1 if node.name == "sub" else 1, scores, layout, masks)
         case "select_n", 1 | 2 if other.dtype == bool:
-            return _selected(node, position, layout, masks)
-    return [Other(node)]
+            return _selected(node, scores, position, layout, masks)
+    return [_other(node, scores)]
 
 
-def _selected(node: Node, position: int, layout: Layout, masks: Masks) -> list[Edit]:
+def may_hide(nodes: Sequence[Node], of_scores: Container[Node | None]) -> bool:
+    """Whether these take a logarithm, or bring in a number that may be as low as a mask's."""
+    combining = (node for node in nodes if node.op.family is not Family.SCALE)
+    given = (
+        v for node in combining for v in node.inputs if v.is_inexact and v.node not in of_scores
+    )
+    is_low = any(v.scalar is None or abs(v.scalar) >= -HIGHEST_FILL / 2 for v in given)
+    return is_low or any(node.op.family is Family.LOG for node in nodes)
+
+
+def _other(node: Node, scores: Value) -> Other:
+    return Other(node, may_hide([node], [scores.node]))
+
+
+def _selected(node: Node, scores: Value, position: int, layout: Layout, masks: Masks) -> list[Edit]:
     which, fill, keeps = node.inputs[0], masks.scalar(node.inputs[3 - position]), position == 2
     if masks.scalar(which) == keeps:
         return []
     if fill is None or not fill <= HIGHEST_FILL or masks.scalar(which) is not None:
-        return [Other(node)]
+        return [_other(node, scores)]
     choice = masks.choice(which, node.outputs[0].shape)
     kept = (choice and choice.with_on(keeps)) or Choice((Test.of(which, keeps),), keeps, not keeps)
     return [Hidden(kept.conditions, layout, fill, additive=False)]

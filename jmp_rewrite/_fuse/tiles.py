@@ -96,18 +96,29 @@ def _summed(stacks: Sequence[Any]) -> Any:
 
 def _split(x: Any, rows: Rows, start: int, count: int, size: int) -> Any:
     """Stacks `count` blocks of `size` rows."""
-    before, after = x.shape[: rows.axis], x.shape[rows.axis + 1 :]
-    x = jnp.reshape(x, (*before, rows.outer, -1, rows.inner, *after))
+    x, axis = _apart(x, rows, rows.axis)
     start += rows.start
-    x = lax.slice_in_dim(x, start, start + count * size, axis=rows.axis + 1)
-    x = jnp.moveaxis(x.reshape(*before, rows.outer, count, -1, *after), rows.axis + 1, 0)
-    return x.reshape(count, *before, -1, *after)
+    x = lax.slice_in_dim(x, start, start + count * size, axis=axis)
+    x = jnp.moveaxis(x.reshape(*x.shape[:axis], count, size, *x.shape[axis + 1 :]), axis, 0)
+    return _together(x, rows, rows.axis + 1)
 
 
 def _joined(stacks: Sequence[Any], rows: Rows) -> Any:
-    before, after = stacks[0].shape[1 : rows.axis + 1], stacks[0].shape[rows.axis + 2 :]
-    apart = (x.reshape(len(x), *before, rows.outer, -1, *after) for x in stacks)
-    parts = [
-        jnp.moveaxis(x, 0, rows.axis + 1).reshape(*before, rows.outer, -1, *after) for x in apart
-    ]
-    return jnp.concatenate(parts, rows.axis + 1).reshape(*before, -1, *after)
+    parts = []
+    for stack in stacks:
+        x, axis = _apart(stack, rows, rows.axis + 1)
+        parts.append(lax.collapse(jnp.moveaxis(x, 0, axis - 1), axis - 1, axis + 1))
+    return _together(jnp.concatenate(parts, axis - 1), rows, rows.axis)
+
+
+def _apart(x: Any, rows: Rows, axis: int) -> tuple[Any, int]:
+    """With the rows in an axis of their own, and that axis.
+
+    On a mesh with explicit axes, a reshape may only split or only merge, with no sizes of one.
+    """
+    sizes = [size for size in (rows.outer, -1, rows.inner) if size != 1]
+    return jnp.reshape(x, (*x.shape[:axis], *sizes, *x.shape[axis + 1 :])), axis + sizes.index(-1)
+
+
+def _together(x: Any, rows: Rows, axis: int) -> Any:
+    return lax.collapse(x, axis, axis + 1 + (rows.outer > 1) + (rows.inner > 1))

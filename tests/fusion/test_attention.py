@@ -171,4 +171,5 @@ def test_a_long_causal_mask_is_never_built():
 
 def test_a_softmax_over_queries_is_no_attention():
     f = lambda x: jax.nn.softmax(x @ x.mT / 99, 1) @ normal(1, 2, T, 8)
-    assert not fusions(f, XLA, X) and largest_error(f, XLA, X) < TOLERANCE["float16"]
+    assert [(row.kind, row.kernel) for row in fusions(f, XLA, X)] == [("softmax", None)]
+    assert largest_error(f, XLA, X) < TOLERANCE["float16"]

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from attention_cases import FUSED, UNFUSED, X, by_hand, fusions, largest_error
+from attention_cases import FUSED, UNFUSED, X, by_hand, fusions, largest_error, with_a_head_mask
 from helpers import TOLERANCE, equations, error, normal
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -53,6 +53,7 @@ def test_the_logits_never_exist_whole(name):
 ATTENTIONS = {
     **{name: FUSED[name][0] for name in ("merged_heads", "grouped", "additive_hidden_rows")},
     **{name: UNFUSED[name][0] for name in ("dropout", "soft_cap")},
+    "head_mask": lambda x: with_a_head_mask(x, jnp.arange(2.0)),
     "sigmoid": by_hand(normalize=lambda s: jax.nn.sigmoid(s) / 64),
     "plus_one": by_hand(normalize=lambda s: (e := jnp.exp(s / 4)) / (1 + e.sum(-1, keepdims=True))),
 }
@@ -78,13 +79,38 @@ def test_any_length_and_size(length, tile_bytes):
 
 @pytest.mark.parametrize(
     "use",
-    [lambda z: z, lambda z: jax.nn.gelu(z) @ W.T, lambda z: (z - z.mean()).max(0).sum()],
-    ids=["returned", "hidden_layer", "not_row_wise"],
+    [
+        lambda z: z,
+        lambda z: jax.nn.gelu(z) @ W.T,
+        lambda z: (z - z.mean()).max(0).sum(),
+        lambda z: jnp.stack(jnp.split(z, 4, -1)).cumsum(2),
+    ],
+    ids=["returned", "hidden_layer", "not_row_wise", "split_projection"],
 )
 def test_other_large_results_are_left(use):
     f = lambda h, w: use(h @ w)
     assert not fusions(f, POLICY, H, W)
     assert largest_error(f, POLICY, H, W) < 2e-2
+
+
+def test_experts_are_no_attention():
+    f = lambda h, w: jax.nn.gelu(h @ w) @ w.mT
+    assert not fusions(f, POLICY, H, jnp.stack([W, W]))
+
+
+def test_a_reader_of_all_rows_keeps_them_before_a_shift():
+    def f(h, w):
+        z = h[:, :5] @ jnp.tile(w, 8)
+        return (jax.nn.logsumexp(z, -1) ** 2).mean() + cross_entropy(
+            z[:, :-1], LABELS[:, :4]
+        ).mean()
+
+    assert largest_error(f, POLICY, H, W) < TOLERANCE["float16"]
+
+
+def test_a_count_over_tiles_wraps_in_its_own_dtype():
+    f = lambda h, w: (h @ w[:, 1:] > -1e3).sum(dtype="uint8") // 2
+    assert fusions(f, POLICY, H, W) and amp.autocast(f, policy=POLICY)(H, W) == f(H, W)
 
 
 def test_forward_mode_and_vmap():

@@ -30,5 +30,5 @@ with context():
             print(f"{drawn} programs: {taken} took the route, {failed} failed", flush=True)
         if taken + failed >= options.count:
             sys.exit(bool(failed))
-        if drawn % 400 == 0:  # Compiled programs would use up the process's memory maps.
+        if drawn % 700 == 0:  # Compiled programs would use up the process's memory maps.
             jax.clear_caches()

@@ -98,16 +98,29 @@ class _Attention:
     def edits(self):
         draw, in_blocks = self.draw, self.route == "blocks"
         plain = dict(
-            scale=lambda s, *_: s * 0.75,
-            divide=lambda s, *_: s / 3,
+            # Under jit, any other factor after a mask gives plain float32 NaN in a lost row: XLA
+            # rounds the product once where it takes the maximum, and not where it subtracts it.
+            scale=lambda s, *_: s * 2,
+            divide=lambda s, *_: s / 4,
+            odd_scale=lambda s, *_: s * 0.75,
             shift=lambda s, *_: s + 1.5,
             bias=lambda s, bias, _: s + bias,
             cap=lambda s, *_: 4 * jnp.tanh(s / 4),
             negate=lambda s, *_: -s,
             clip=lambda s, *_: jnp.maximum(s, -2.0),
+            gate=lambda s, *_: jnp.where(s > 0, s, s * jax.nn.sigmoid(s)),
         )
         usual = [*[None] * 8, "scale", "divide", "shift"]
-        first = draw("before", *usual * (1 if in_blocks else 3), "bias", "cap", "negate", "clip")
+        first = draw(
+            "before",
+            *usual * (1 if in_blocks else 3),
+            "odd_scale",
+            "bias",
+            "cap",
+            "negate",
+            "clip",
+            "gate",
+        )
         bands = [draw("band", *BANDS)] * draw("has a band", 1, 1, in_blocks)
         padding = [draw("padding", *PADDINGS)] * draw("has padding", 0, 1, 1)
         groups = draw(

@@ -82,17 +82,22 @@ def problem(backend: Backend, q: Any, k: Any, v: Any, *arrays: Any, spec: Spec) 
     """The attention in the normal form, in which every row keeps some key."""
     form, batch, keys = NormalForm.of(spec.steps), q.shape[:-4], k.shape[-3]
     mask, lengths = _mask_of_keys(form, arrays, keys), None
-    if mask is not None and mask.shape[-3:-1] == (1, 1):  # The same keys for every query.
-        seen = jnp.moveaxis(mask[..., 0, 0, :], -1, -2)[..., None]
-        is_added = all(m.step.additive for m in form.masks)
-        k = jnp.where(seen | jnp.isnan(k) if is_added else seen, k, 0)
-        is_a_count = all(x.dtype == jnp.int32 for x in _varying_with_keys(form, arrays))
-        takes_lengths = backend.takes_lengths and form.window is None and mask.shape[-4] == 1
-        if takes_lengths and (is_a_count or not (form.causal or form.biases)):
-            v = jnp.where(seen, v, 0)  # So that no gradient is read where none is written.
-            k, v = (k, v) if is_a_count else _seen_first(seen, k, v)
-            kept = jnp.maximum(mask.sum((-4, -3, -2, -1), dtype=jnp.int32), 1)
-            mask, lengths = None, jnp.broadcast_to(kept, batch).reshape(-1)
+    if form.mask_arrays:
+        k = _without_hidden_keys(k, form, arrays, q.shape[-4])
+    # Without a band or a bias the order of the keys does not matter, so any mask of keys is a count.
+    is_a_count = all(x.dtype == jnp.int32 for x in _varying_with_keys(form, arrays))
+    has_lengths = form.window is None and (is_a_count or not (form.causal or form.biases))
+    if (
+        mask is not None
+        and mask.shape[-4:-1] == (1, 1, 1)
+        and has_lengths
+        and backend.takes_lengths
+    ):
+        seen = _along_keys(mask)
+        v = jnp.where(seen, v, 0)  # So that no gradient is read where none is written.
+        k, v = (k, v) if is_a_count else _seen_first(seen, k, v)
+        kept = jnp.maximum(mask.sum((-4, -3, -2, -1), dtype=jnp.int32), 1)
+        mask, lengths = None, jnp.broadcast_to(kept, batch).reshape(-1)
     if mask is not None:
         band = maths.band(maths.positions(q.shape[-4]), keys, form.window) if form.causal else True
         mask |= ~(mask & band).any(-1, keepdims=True)
@@ -119,8 +124,22 @@ def _mask_of_keys(form: NormalForm, arrays: Sequence[Any], keys: int) -> Any:
     return maths.all_of(masks) if masks else None
 
 
+def _without_hidden_keys(k: Any, form: NormalForm, arrays: Sequence[Any], rows: int) -> Any:
+    """Zeros for the keys that no row keeps, which may be anything in a cache or in padding."""
+    kept = [maths.as_booleans(arrays[i], k.shape[-3]) for i in form.mask_arrays]
+    if form.causal and any(x.shape[-2] > 1 for x in kept):
+        kept.append(maths.band(maths.positions(rows), k.shape[-3], form.window))
+    seen = _along_keys(maths.all_of(kept))
+    keeps_nans = all(mask.step.additive for mask in form.masks)
+    return jnp.where(seen | jnp.isnan(k) if keeps_nans else seen, k, 0)
+
+
+def _along_keys(mask: Any) -> Any:
+    """Which keys some query keeps, in the keys' layout."""
+    return jnp.moveaxis(mask.any((-3, -2)), -1, -2)[..., None]
+
+
 def _seen_first(seen: Any, k: Any, v: Any) -> list[Any]:
-    """Without a band or a bias, the order of the keys does not matter, so any mask is a count."""
     order = jnp.argsort(~seen, axis=-3, stable=True)
     return [jnp.take_along_axis(x, order, -3, mode="promise_in_bounds") for x in (k, v)]
 
