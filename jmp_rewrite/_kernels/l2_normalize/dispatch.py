@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from jmp_rewrite import _compat
 from jmp_rewrite._devices import preferred_dtype
 from jmp_rewrite._kernels import targets
@@ -14,7 +16,11 @@ Kernel = Callable[..., Any]
 
 
 def choose(
-    platform: str | None, target: _compat.Target, avals: Sequence[Any], axes: tuple[int, ...]
+    platform: str | None,
+    target: _compat.Target,
+    avals: Sequence[Any],
+    axes: tuple[int, ...],
+    out_dtype: np.dtype,
 ) -> Kernel | None:
     shape = avals[0].shape
     if (
@@ -31,7 +37,8 @@ def choose(
         return None
     if math.prod(shape) >= 2**31:  # The kernels' offsets are not known to be safe beyond this.
         return None
-    return _on_gpu(capability, math.prod(shape[a] for a in axes))
+    rows, width = math.prod(shape[: axes[0]]), math.prod(shape[axes[0] :])
+    return _on_gpu(capability, rows, width, [out_dtype, *(aval.dtype for aval in avals)])
 
 
 def _on_cpu(x: Any, cotangent: Any = None, *, epsilon: float, out_dtype: Any) -> Any:
@@ -40,8 +47,10 @@ def _on_cpu(x: Any, cotangent: Any = None, *, epsilon: float, out_dtype: Any) ->
     return cpu.backward(x, cotangent, epsilon=epsilon)
 
 
-def _on_gpu(capability: str, width: int) -> Kernel | None:
-    from jmp_rewrite._kernels.l2_normalize import gpu  # Importing Pallas takes a second.
+def _on_gpu(capability: str, rows: int, width: int, dtypes: Sequence[np.dtype]) -> Kernel | None:
+    # Importing Pallas takes a second.
+    from jmp_rewrite._compat.mosaic import OLDEST_ARCHITECTURE
+    from jmp_rewrite._kernels.l2_normalize import mosaic, triton
 
     # The architectures with fast bfloat16 are also those that XLA compiles Triton for.
     if (
@@ -50,10 +59,14 @@ def _on_gpu(capability: str, width: int) -> Kernel | None:
     ):
         return None
     version = targets.nvidia_version(capability)
-    runs_mosaic = version is not None and version >= (9, 0)
     # Code for another architecture than the GPU's aborts the process.
-    if runs_mosaic and gpu.mosaic_fits(width) and version == _compat.mosaic_architecture():
-        return gpu.mosaic
-    if gpu.triton_fits(width) and _compat.triton_can_lower():
-        return gpu.triton
+    runs_mosaic = (
+        version is not None
+        and version >= OLDEST_ARCHITECTURE
+        and version == _compat.mosaic_architecture()
+    )
+    if runs_mosaic and mosaic.block_for(rows, width, dtypes):
+        return mosaic.kernel
+    if triton.fits(width) and _compat.triton_can_lower():
+        return triton.kernel
     return None

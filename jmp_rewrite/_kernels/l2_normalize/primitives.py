@@ -56,7 +56,7 @@ def _batch(
 
 
 def _choose(platform: str | None, target: _compat.Target, avals: Any, **params: Any) -> Any:
-    kernel = dispatch.choose(platform, target, avals, params["axes"])
+    kernel = dispatch.choose(platform, target, avals, params["axes"], params["out_dtype"])
     return kernel and functools.partial(_on_rows, kernel, **params)
 
 
