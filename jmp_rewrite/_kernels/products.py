@@ -17,7 +17,7 @@ from jax.extend.core import Literal, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jmp_rewrite import _compat
-from jmp_rewrite._kernels import float8
+from jmp_rewrite._kernels import cpu_forms, float8
 from jmp_rewrite._kernels.casts import cast
 
 
@@ -53,7 +53,7 @@ def multiply(*operands: Any, product: Product, dtype: np.dtype, **_: Any) -> lis
     """Binds JAX's own primitive, which checkpoint policies look for, on half operands."""
     if product.quantized:
         return [half_product_p.bind(*operands, product=product, dtype=dtype)]
-    result = product(dtype, *operands)
+    result = cpu_forms.marked(product.primitive, product(dtype, *operands), operands)
     return [result if dtype == product.half else _with_half_tangent(product, result, *operands)]
 
 
@@ -79,7 +79,8 @@ def _tangent(operands: Sequence[Any], tangents: Sequence[Any], **params: Any) ->
 
 
 def _compute(lhs: Any, rhs: Any, *rest: Any, product: Product, dtype: np.dtype) -> Any:
-    return product(dtype, product.rounded(lhs), product.rounded(rhs), *rest)
+    result = product(dtype, product.rounded(lhs), product.rounded(rhs), *rest)
+    return result if product.quantized else cpu_forms.marked(product.primitive, result, (lhs, rhs))
 
 
 @_compat.cache_traces

@@ -74,6 +74,17 @@ def test_results_too_large_for_the_cache(run, shape, x_dtype):
     assert_matches_float64(run(x, g), x, g)
 
 
+# The second shape's rows end in a piece that is shorter than a vector.
+@pytest.mark.parametrize("shape", [(246_800, 17), (3, 22 * 2**16 + 3)])
+def test_rows_written_past_the_cache_share_vectors_but_no_values(run, shape):
+    x, g = normal(shape, F32), normal(shape, F32, seed=1)
+    x[1::3, -1] = np.nan
+    y, dx = map(np.asarray, run(x, g))
+    assert np.isnan(y[1::3]).all() and np.isnan(dx[1::3]).all()
+    for others in (np.s_[0::3], np.s_[2::3]):
+        assert_matches_float64((y[others], dx[others]), x[others], g[others])
+
+
 def test_sums_do_not_drift_over_millions_of_elements(run):
     x, g = np.full((1, 3_000_001), 0.1, F32), 1 + normal((1, 3_000_001), F32)
     assert_matches_float64(run(x, g), x, g)

@@ -15,8 +15,8 @@ if {backend_started}:
     jax.devices()
 handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(lambda call_frame: None)
 capsule = jax.ffi.pycapsule(handler)
-extension = types.SimpleNamespace(forward=capsule, backward=capsule)
-sys.modules["jmp_rewrite._kernels.l2_normalize._cpu_kernels"] = extension
+extension = types.SimpleNamespace(l2_normalize_forward=capsule)
+sys.modules["jmp_rewrite._kernels._cpu_kernels"] = extension
 
 import jmp_rewrite as amp
 

@@ -1,40 +1,9 @@
-// The maths, written once. Each instruction set includes this file inside its own namespace,
-// after bfloat16.h and its own `Load`, `Store`, `Stream`, `EndStream`, `SumLanes` and `Sqrt`.
+// The maths of l2-normalize, written once. Each instruction set includes it after vectors.h.
 
-constexpr int64_t kLanes = sizeof(Floats) / sizeof(float);
 // Float32 sums move into a double this often, so that error does not grow with the width.
 constexpr int64_t kBlock = 1024;
 // Narrow rows share one vector square root, in batches small enough to stay in the L1 cache.
 constexpr int64_t kBatchElements = 1024;
-
-#define ALWAYS_INLINE inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
-
-ALWAYS_INLINE Floats KeepFirst(int64_t count, Floats values) {
-  static constexpr int32_t kMask[32] = {-1, -1, -1, -1, -1, -1, -1, -1,
-                                        -1, -1, -1, -1, -1, -1, -1, -1};
-  Bits mask;
-  std::memcpy(&mask, kMask + 16 - count, sizeof(mask));
-  return (Floats)((Bits)values & mask);
-}
-
-// A row's last vector runs on into the next row, which is written later. Only at the end of a
-// thread's range, with less than a vector of `room`, does it go through a padded copy.
-template <typename T>
-ALWAYS_INLINE Floats LoadWithin(const T* from, int64_t room) {
-  if (__builtin_expect(room >= kLanes, true)) return Load(from);
-  T padded[kLanes] = {};
-  std::memcpy(padded, from, room * sizeof(T));
-  return Load(padded);
-}
-
-template <typename T>
-ALWAYS_INLINE void StoreWithin(T* to, int64_t room, Floats values) {
-  if (__builtin_expect(room >= kLanes, true)) return Store(to, values);
-  T padded[kLanes];
-  Store(padded, values);
-  std::memcpy(to, padded, room * sizeof(T));
-}
 
 // y = x * scale, and dx = scale * (g - x * projection). Each lane is one row.
 struct Factors {
@@ -47,21 +16,25 @@ ALWAYS_INLINE Factors RowFactors(Floats xx, Floats xg, float epsilon) {
   return {scale, floored ? Floats{} : xg * scale * scale};
 }
 
-// One thread's view of a call: it touches no element from `limit` on.
+struct Row {
+  float scale, projection;
+};
+
+// One thread's view of a call: it touches no element before `start`, or from `limit` on. Within
+// those, a row's last vector runs on into the next row, which is written later.
 template <bool kBackward, typename X, typename G, typename Out>
 struct Range {
   const X* x;
   const G* g;
   Out* out;
-  int64_t limit;
-  bool stream;
+  int64_t start, limit;
 
-  ALWAYS_INLINE Range(const Call& call, int64_t limit)
+  ALWAYS_INLINE Range(const Call& call, int64_t start, int64_t limit)
       : x(static_cast<const X*>(call.x)),
         g(static_cast<const G*>(call.g)),
         out(static_cast<Out*>(call.out)),
-        limit(limit),
-        stream(call.stream) {}
+        start(start),
+        limit(limit) {}
 
   static constexpr bool kInterleaved = std::is_same_v<X, BFloat16> && std::is_same_v<G, BFloat16>;
 
@@ -71,14 +44,8 @@ struct Range {
     return {Load(from), Load(from + kLanes)};
   }
 
-  ALWAYS_INLINE void StorePair(Out* to, Pair pair) const {
+  static ALWAYS_INLINE void StorePair(Out* to, Pair pair) {
     if constexpr (kInterleaved) return StoreInterleaved(to, pair);
-    if constexpr (std::is_same_v<Out, float>) {
-      if (stream) {
-        Stream(to, pair.first);
-        return Stream(to + kLanes, pair.second);
-      }
-    }
     Store(to, pair.first);
     Store(to + kLanes, pair.second);
   }
@@ -115,24 +82,66 @@ struct Range {
     return total;
   }
 
-  // Reads from the cache only, so it keeps memory busy by fetching the inputs `ahead`.
-  ALWAYS_INLINE void Write(int64_t i, int64_t end, float scale, float projection,
-                           int64_t ahead) const {
+  // Writing reads from the cache only, so it keeps memory busy by fetching the inputs ahead.
+  template <int kElements>
+  ALWAYS_INLINE void Fetch(int64_t i) const {
+    UNROLL for (int j = 0; j < kElements; j += kCacheLine / sizeof(X)) Prefetch(x, i + j);
+    if constexpr (kBackward) {
+      UNROLL for (int j = 0; j < kElements; j += kCacheLine / sizeof(G)) Prefetch(g, i + j);
+    }
+  }
+
+  ALWAYS_INLINE Floats Result(int64_t i, int64_t room, Row row) const {
+    Floats values = LoadWithin(x + i, room);
+    if constexpr (kBackward) values = LoadWithin(g + i, room) - values * row.projection;
+    return values * row.scale;
+  }
+
+  ALWAYS_INLINE void Write(int64_t i, int64_t end, Row row, int64_t ahead) const {
     for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
-      __builtin_prefetch(x + i + ahead);
-      if constexpr (kBackward) __builtin_prefetch(g + i + ahead);
+      Fetch<2 * kLanes>(i + ahead);
       Pair values = LoadPair(x + i);
       if constexpr (kBackward) {
         const Pair gs = LoadPair(g + i);
-        values = {gs.first - values.first * projection, gs.second - values.second * projection};
+        values = {gs.first - values.first * row.projection,
+                  gs.second - values.second * row.projection};
       }
-      StorePair(out + i, {values.first * scale, values.second * scale});
+      StorePair(out + i, {values.first * row.scale, values.second * row.scale});
     }
     for (; i < end; i += kLanes) {
-      Floats values = LoadWithin(x + i, limit - i);
-      if constexpr (kBackward) values = LoadWithin(g + i, limit - i) - values * projection;
-      StoreWithin(out + i, limit - i, values * scale);
+      Fetch<kLanes>(i + ahead);
+      StoreWithin(out + i, limit - i, Result(i, limit - i, row));
     }
+  }
+
+  // Only aligned vectors can be streamed, so one that two rows share goes with the second.
+  ALWAYS_INLINE void WritePastCache(int64_t i, int64_t end, Row previous, Row row,
+                                    int64_t ahead) const {
+    if (const int64_t shared = i & (kLanes - 1)) {
+      const int64_t aligned = i - shared;
+      if (i == start) {
+        const int64_t room = std::min(aligned + kLanes, end) - i;
+        StoreWithin(out + i, room, Result(i, room, row));
+      } else {
+        Fetch<kLanes>(aligned + ahead);
+        Stream(out + aligned, FirstLanes(shared) ? Result(aligned, kLanes, previous)
+                                                 : Result(aligned, kLanes, row));
+      }
+      i = aligned + kLanes;
+    }
+    for (; i + kLanes <= end; i += kLanes) {
+      Fetch<kLanes>(i + ahead);
+      Stream(out + i, Result(i, kLanes, row));
+    }
+    if (end == limit && i < end) StoreWithin(out + i, end - i, Result(i, end - i, row));
+  }
+
+  ALWAYS_INLINE void WriteRow(bool stream, int64_t i, int64_t end, Row previous, Row row,
+                              int64_t ahead) const {
+    if constexpr (std::is_same_v<Out, float>) {
+      if (stream) return WritePastCache(i, end, previous, row, ahead);
+    }
+    Write(i, end, row, ahead);
   }
 
   // Rows far narrower than a vector go one to a lane. Returns where the full groups end.
@@ -169,7 +178,7 @@ struct Range {
   }
 
   static void WholeRows(Call call, int64_t begin, int64_t end) {
-    const Range range(call, end);
+    const Range range(call, begin, end);
     const int64_t width = call.width;
     if (width == 1) begin = range.template TinyRows<1>(begin, call.epsilon);
     if (width == 2) begin = range.template TinyRows<2>(begin, call.epsilon);
@@ -177,13 +186,14 @@ struct Range {
     if (width == 4) begin = range.template TinyRows<4>(begin, call.epsilon);
     const int64_t batch = std::clamp(kBatchElements / width, int64_t{1}, int64_t{kLanes}) * width;
     float xx[kLanes] = {}, xg[kLanes] = {}, scale[kLanes], projection[kLanes];
+    Row previous = {};
     for (int64_t first = begin; first < end; first += batch) {
       const int64_t last = std::min(first + batch, end);
       for (int64_t i = first, row = 0; i < last; i += width, ++row) {
         if (width <= kBlock) {
           range.SumBlock(i, i + width, xx[row], xg[row]);
         } else {
-          const Sums sums = Range(call, end).Sum(i, i + width);
+          const Sums sums = Range(call, begin, end).Sum(i, i + width);
           xx[row] = sums.xx;
           xg[row] = sums.xg;
         }
@@ -193,32 +203,35 @@ struct Range {
       Store(projection, factors.projection);
       const int64_t ahead = std::min(batch, end - last);
       for (int64_t i = first, row = 0; i < last; i += width, ++row) {
-        range.Write(i, i + width, scale[row], projection[row], ahead);
+        const Row current = {scale[row], projection[row]};
+        range.WriteRow(call.stream, i, i + width, previous, current, ahead);
+        previous = current;
       }
     }
     if (call.stream) EndStream();
   }
 
   static Sums SumPiece(Call call, int64_t begin, int64_t end) {
-    return Range(call, end).Sum(begin, end);
+    return Range(call, begin, end).Sum(begin, end);
   }
 
   static void WritePiece(Call call, int64_t begin, int64_t end, Sums row) {
     const Factors factors =
         RowFactors(Floats{} + float(row.xx), Floats{} + float(row.xg), call.epsilon);
-    Range(call, end).Write(begin, end, factors.scale[0], factors.projection[0], 0);
+    const Row only = {factors.scale[0], factors.projection[0]};
+    Range(call, begin, end).WriteRow(call.stream, begin, end, only, only, 0);
     if (call.stream) EndStream();
   }
 
-  static constexpr Kernel kKernel = {WholeRows, SumPiece, WritePiece};
+  static constexpr L2NormalizeKernel kKernel = {WholeRows, SumPiece, WritePiece};
 };
 
 template <typename X, typename Y>
-const Kernel* KernelFor(bool backward) {
+const L2NormalizeKernel* KernelFor(bool backward) {
   return backward ? &Range<true, X, Y, X>::kKernel : &Range<false, X, Y, Y>::kKernel;
 }
 
-const Kernel* FindKernel(bool backward, Dtype x, Dtype y) {
+const L2NormalizeKernel* FindL2Normalize(bool backward, Dtype x, Dtype y) {
   constexpr Dtype f32 = Dtype::kFloat32, bf16 = Dtype::kBFloat16, f16 = Dtype::kFloat16;
   if (x == f32 && y == f32) return KernelFor<float, float>(backward);
   if (x == f32 && y == bf16) return KernelFor<float, BFloat16>(backward);

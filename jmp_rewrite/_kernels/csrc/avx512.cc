@@ -14,7 +14,7 @@
 #pragma GCC target("avx512f")
 #endif
 
-namespace l2_normalize {
+namespace jmp_rewrite {
 namespace {
 
 using Floats = float __attribute__((vector_size(64)));
@@ -46,10 +46,13 @@ inline float SumLanes(Floats values) { return _mm512_reduce_add_ps(values); }
 
 inline Floats Sqrt(Floats values) { return _mm512_sqrt_ps(values); }
 
-#include "rows.h"
+#include "vectors.h"
+
+#include "l2_normalize.h"
+#include "matvec.h"
 
 }  // namespace
-}  // namespace l2_normalize
+}  // namespace jmp_rewrite
 
 #ifdef __clang__
 #pragma clang attribute pop
@@ -57,8 +60,6 @@ inline Floats Sqrt(Floats values) { return _mm512_sqrt_ps(values); }
 #pragma GCC reset_options
 #endif
 
-const l2_normalize::Kernel* l2_normalize::Avx512Kernel(bool backward, Dtype x, Dtype y) {
-  return FindKernel(backward, x, y);
-}
+jmp_rewrite::Kernels jmp_rewrite::Avx512Kernels() { return {FindL2Normalize, FindMatvec}; }
 
 #endif  // __x86_64__

@@ -10,7 +10,7 @@
 #pragma GCC target("avx2,fma,f16c")
 #endif
 
-namespace l2_normalize {
+namespace jmp_rewrite {
 namespace {
 
 using Floats = float __attribute__((vector_size(32)));
@@ -48,10 +48,13 @@ inline float SumLanes(Floats values) {
 
 inline Floats Sqrt(Floats values) { return _mm256_sqrt_ps(values); }
 
-#include "rows.h"
+#include "vectors.h"
+
+#include "l2_normalize.h"
+#include "matvec.h"
 
 }  // namespace
-}  // namespace l2_normalize
+}  // namespace jmp_rewrite
 
 #ifdef __clang__
 #pragma clang attribute pop
@@ -59,8 +62,6 @@ inline Floats Sqrt(Floats values) { return _mm256_sqrt_ps(values); }
 #pragma GCC reset_options
 #endif
 
-const l2_normalize::Kernel* l2_normalize::Avx2Kernel(bool backward, Dtype x, Dtype y) {
-  return FindKernel(backward, x, y);
-}
+jmp_rewrite::Kernels jmp_rewrite::Avx2Kernels() { return {FindL2Normalize, FindMatvec}; }
 
 #endif  // __x86_64__

@@ -1,7 +1,7 @@
 // The kernels for any processor, in 128-bit vectors that compile to SSE2, NEON or scalar code.
 #include "kernels.h"
 
-namespace l2_normalize {
+namespace jmp_rewrite {
 namespace {
 
 using Floats = float __attribute__((vector_size(16)));
@@ -66,10 +66,13 @@ inline Floats Sqrt(Floats v) {
   return Floats{std::sqrt(v[0]), std::sqrt(v[1]), std::sqrt(v[2]), std::sqrt(v[3])};
 }
 
-#include "rows.h"
+#include "vectors.h"
+
+#include "l2_normalize.h"
+#include "matvec.h"
 
 }  // namespace
 
-const Kernel* PortableKernel(bool backward, Dtype x, Dtype y) { return FindKernel(backward, x, y); }
+Kernels PortableKernels() { return {FindL2Normalize, FindMatvec}; }
 
-}  // namespace l2_normalize
+}  // namespace jmp_rewrite

@@ -1,0 +1,184 @@
+// The XLA FFI handlers, and the Python module that hands them to JAX.
+#include <Python.h>
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kernels.h"
+#include "threads.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jmp_rewrite {
+namespace {
+
+namespace ffi = xla::ffi;
+
+struct InstructionSet {
+  std::string name;
+  Kernels kernels;
+};
+
+// Those that this processor can run, fastest first.
+const std::vector<InstructionSet>& InstructionSets() {
+  static const auto* const sets = [] {
+    auto* sets = new std::vector<InstructionSet>;  // Never freed: XLA's threads outlive exit().
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512f")) sets->push_back({"avx512", Avx512Kernels()});
+    // Every processor with both has F16C, which older Clangs cannot ask about.
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+      sets->push_back({"avx2", Avx2Kernels()});
+    }
+#endif
+    sets->push_back({"portable", PortableKernels()});
+    return sets;
+  }();
+  return *sets;
+}
+
+const Kernels* KernelsFor(std::string_view instruction_set) {
+  for (const InstructionSet& set : InstructionSets()) {
+    if (instruction_set == "fastest" || instruction_set == set.name) return &set.kernels;
+  }
+  return nullptr;
+}
+
+ffi::Error CannotRun(std::string_view instruction_set) {
+  return ffi::Error::InvalidArgument("this processor cannot run " + std::string(instruction_set));
+}
+
+std::optional<Dtype> DtypeOf(ffi::AnyBuffer buffer) {
+  switch (buffer.element_type()) {
+    case ffi::F32: return Dtype::kFloat32;
+    case ffi::BF16: return Dtype::kBFloat16;
+    case ffi::F16: return Dtype::kFloat16;
+    default: return std::nullopt;
+  }
+}
+
+// An ordinary store first reads the line that it overwrites. That is waste once the input and the
+// result no longer fit in a last-level cache together.
+bool ShouldStream(ffi::AnyBuffer out, int64_t width) {
+  constexpr size_t kCache = 32 << 20;
+  return out.element_type() == ffi::F32 && 2 * out.size_bytes() >= kCache &&
+         width * sizeof(float) >= kCacheLine &&
+         reinterpret_cast<uintptr_t>(out.untyped_data()) % kCacheLine == 0;
+}
+
+// `y` is the forward pass's result, or the backward pass's `g`.
+ffi::Error Dispatch(ffi::ThreadPool& pool, bool backward, ffi::AnyBuffer x, ffi::AnyBuffer y,
+                    ffi::AnyBuffer out, float epsilon, std::string_view instruction_set) {
+  const auto shape = x.dimensions();
+  if (shape.size() != 2 || !(y.dimensions() == shape) || !(out.dimensions() == shape)) {
+    return ffi::Error::InvalidArgument("l2_normalize needs arrays of one [rows, width] shape");
+  }
+  if (x.element_count() == 0) return ffi::Error::Success();
+  const Kernels* kernels = KernelsFor(instruction_set);
+  if (!kernels) return CannotRun(instruction_set);
+  const auto x_dtype = DtypeOf(x), y_dtype = DtypeOf(y);
+  const L2NormalizeKernel* kernel =
+      x_dtype && y_dtype ? kernels->l2_normalize(backward, *x_dtype, *y_dtype) : nullptr;
+  if (!kernel || (backward && out.element_type() != x.element_type())) {
+    return ffi::Error::InvalidArgument("l2_normalize has no CPU kernel for these dtypes");
+  }
+  const void* g = backward ? y.untyped_data() : nullptr;
+  const bool stream = ShouldStream(out, shape[1]);
+  const Call call = {x.untyped_data(), g, out.untyped_data(), shape[1], epsilon, stream};
+  RunL2Normalize(pool, *kernel, call, shape[0]);
+  return ffi::Error::Success();
+}
+
+ffi::Error Forward(ffi::ThreadPool pool, float epsilon, std::string_view instruction_set,
+                   ffi::AnyBuffer x, ffi::Result<ffi::AnyBuffer> y) {
+  return Dispatch(pool, false, x, *y, *y, epsilon, instruction_set);
+}
+
+ffi::Error Backward(ffi::ThreadPool pool, float epsilon, std::string_view instruction_set,
+                    ffi::AnyBuffer x, ffi::AnyBuffer g, ffi::Result<ffi::AnyBuffer> dx) {
+  return Dispatch(pool, true, x, g, *dx, epsilon, instruction_set);
+}
+
+// `matrix` is [batch, rows, columns], and `out` is [batch, bands, the axis that is not summed].
+ffi::Error MatrixTimesVector(ffi::ThreadPool pool, bool sums_along_rows,
+                             std::string_view instruction_set, ffi::AnyBuffer vector,
+                             ffi::AnyBuffer matrix, ffi::ResultBufferR3<ffi::F32> out) {
+  const auto v = vector.dimensions(), m = matrix.dimensions(), o = out->dimensions();
+  const int summed = sums_along_rows ? 2 : 1, kept = sums_along_rows ? 1 : 2;
+  if (v.size() != 2 || m.size() != 3 || matrix.element_count() == 0 || v[0] != m[0] ||
+      o[0] != m[0] || v[1] != m[summed] || o[2] != m[kept] || o[1] < 1 ||
+      (sums_along_rows && o[1] != 1)) {
+    return ffi::Error::InvalidArgument("matvec needs non-empty arrays whose shapes match");
+  }
+  const Kernels* kernels = KernelsFor(instruction_set);
+  if (!kernels) return CannotRun(instruction_set);
+  const auto vector_dtype = DtypeOf(vector), matrix_dtype = DtypeOf(matrix);
+  const MatvecKernel* kernel =
+      vector_dtype && matrix_dtype ? kernels->matvec(*vector_dtype, *matrix_dtype) : nullptr;
+  if (!kernel) return ffi::Error::InvalidArgument("matvec has no CPU kernel for these dtypes");
+  const MatvecCall call = {static_cast<const char*>(vector.untyped_data()),
+                           static_cast<const char*>(matrix.untyped_data()),
+                           out->typed_data(),
+                           m[0],
+                           m[1],
+                           m[2],
+                           static_cast<int64_t>(ffi::ByteWidth(matrix.element_type()))};
+  if (sums_along_rows) {
+    RunAlongRows(pool, *kernel, call);
+  } else {
+    RunDownColumns(pool, *kernel, call, o[1]);
+  }
+  return ffi::Error::Success();
+}
+
+auto BindThroughX() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::ThreadPool>()
+      .Attr<float>("epsilon")
+      .Attr<std::string_view>("instruction_set")
+      .Arg<ffi::AnyBuffer>();
+}
+
+XLA_FFI_DEFINE_HANDLER(kForward, Forward, BindThroughX().Ret<ffi::AnyBuffer>());
+XLA_FFI_DEFINE_HANDLER(kBackward, Backward,
+                       BindThroughX().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>());
+XLA_FFI_DEFINE_HANDLER(kMatvec, MatrixTimesVector,
+                       ffi::Ffi::Bind()
+                           .Ctx<ffi::ThreadPool>()
+                           .Attr<bool>("sums_along_rows")
+                           .Attr<std::string_view>("instruction_set")
+                           .Arg<ffi::AnyBuffer>()
+                           .Arg<ffi::AnyBuffer>()
+                           .Ret<ffi::BufferR3<ffi::F32>>());
+
+int AddHandler(PyObject* module, const char* name, XLA_FFI_Handler* handler) {
+  PyObject* capsule = PyCapsule_New(reinterpret_cast<void*>(handler), nullptr, nullptr);
+  const int status = PyModule_AddObjectRef(module, name, capsule);
+  Py_XDECREF(capsule);
+  return status;
+}
+
+int FillModule(PyObject* module) {
+  if (AddHandler(module, "l2_normalize_forward", kForward) ||
+      AddHandler(module, "l2_normalize_backward", kBackward) ||
+      AddHandler(module, "matvec", kMatvec)) {
+    return -1;
+  }
+  std::string names;
+  for (const InstructionSet& set : InstructionSets()) names += set.name + " ";
+  return PyModule_AddStringConstant(module, "instruction_sets", names.c_str());
+}
+
+PyModuleDef_Slot slots[] = {
+    {Py_mod_exec, reinterpret_cast<void*>(FillModule)},
+#ifdef Py_GIL_DISABLED
+    {Py_mod_gil, Py_MOD_GIL_NOT_USED},
+#endif
+    {0, nullptr},
+};
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_cpu_kernels", nullptr, 0, nullptr, slots};
+
+}  // namespace
+}  // namespace jmp_rewrite
+
+PyMODINIT_FUNC PyInit__cpu_kernels() { return PyModuleDef_Init(&jmp_rewrite::definition); }
