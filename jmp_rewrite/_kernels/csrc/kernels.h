@@ -45,6 +45,8 @@ struct L2NormalizeKernel {
   void (*write_piece)(Call call, int64_t begin, int64_t end, Sums row);
 };
 
+constexpr int kMatvecRows = 8;  // Of a matrix, which are read side by side.
+
 // A rectangle of a matrix, with its part of the vector and of the result.
 struct Tile {
   const void* vector;

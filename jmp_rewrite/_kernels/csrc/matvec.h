@@ -3,9 +3,6 @@
 // The matrix is `Half`, or float32 that is rounded to `Half` as it is read.
 template <typename Half, typename Stored>
 struct Matvec {
-  // Rows that are read side by side. Meanwhile the next ones are fetched.
-  static constexpr int kGroup = 4;
-
   static ALWAYS_INLINE Floats LoadRounded(const Stored* from, int64_t room) {
     const Floats values = LoadWithin(from, room);
     if constexpr (std::is_same_v<Stored, Half>) return values;
@@ -15,12 +12,17 @@ struct Matvec {
     return Load(halves);
   }
 
-  // Calls `step(column, room)` for each vector of a row. Only the last can lack room.
+  // Calls `step(column, room, ahead)` for each vector of a row. Only the last can lack room.
+  // `ahead` is the column to fetch, and runs on into the next group of rows.
   template <typename Step>
-  static ALWAYS_INLINE void ForEachVector(int64_t columns, const Step& step) {
+  static ALWAYS_INLINE void ForEachVector(const Tile& tile, const Step& step) {
+    constexpr int64_t kAhead = 256;
+    const int64_t columns = tile.columns, wrap = kMatvecRows * tile.stride - columns;
     int64_t column = 0;
-    for (; column + kLanes <= columns; column += kLanes) step(column, kLanes);
-    if (column < columns) step(column, columns - column);
+    for (; column + kLanes <= columns; column += kLanes) {
+      step(column, kLanes, column + kAhead + (column + kAhead < columns ? 0 : wrap));
+    }
+    if (column < columns) step(column, columns - column, column + kAhead + wrap);
   }
 
   template <int kRows>
@@ -29,10 +31,10 @@ struct Matvec {
     const auto* matrix = static_cast<const Stored*>(tile.matrix) + first * tile.stride;
     const int64_t stride = tile.stride;
     Floats sums[kRows] = {};
-    ForEachVector(tile.columns, [&](int64_t column, int64_t room) INLINED {
+    ForEachVector(tile, [&](int64_t column, int64_t room, int64_t ahead) INLINED {
       const Floats factors = LoadWithin(vector + column, room);
       UNROLL for (int row = 0; row < kRows; ++row) {
-        Prefetch(matrix, (row + kGroup) * stride + column);
+        Prefetch(matrix, row * stride + ahead);
         sums[row] += factors * LoadRounded(matrix + row * stride + column, room);
       }
     });
@@ -41,14 +43,18 @@ struct Matvec {
 
   template <int kRows>
   static ALWAYS_INLINE void AddRows(const Tile& tile, int64_t first) {
-    const Floats factors = LoadWithin(static_cast<const Half*>(tile.vector) + first, kRows);
+    const auto* vector = static_cast<const Half*>(tile.vector) + first;
+    float factors[kRows + kLanes];
+    UNROLL for (int row = 0; row < kRows; row += kLanes) {
+      Store(factors + row, LoadWithin(vector + row, kRows - row));
+    }
     const auto* matrix = static_cast<const Stored*>(tile.matrix) + first * tile.stride;
     const int64_t stride = tile.stride;
     float* const out = tile.out;
-    ForEachVector(tile.columns, [&](int64_t column, int64_t room) INLINED {
+    ForEachVector(tile, [&](int64_t column, int64_t room, int64_t ahead) INLINED {
       Floats sums = LoadWithin(out + column, room);
       UNROLL for (int row = 0; row < kRows; ++row) {
-        Prefetch(matrix, (row + kGroup) * stride + column);
+        Prefetch(matrix, row * stride + ahead);
         sums += factors[row] * LoadRounded(matrix + row * stride + column, room);
       }
       StoreWithin(out + column, room, sums);
@@ -57,14 +63,14 @@ struct Matvec {
 
   static void AlongRows(Tile tile) {
     int64_t row = 0;
-    for (; row + kGroup <= tile.rows; row += kGroup) DotRows<kGroup>(tile, row);
+    for (; row + kMatvecRows <= tile.rows; row += kMatvecRows) DotRows<kMatvecRows>(tile, row);
     for (; row < tile.rows; ++row) DotRows<1>(tile, row);
   }
 
   static void DownColumns(Tile tile) {
     std::memset(tile.out, 0, tile.columns * sizeof(float));
     int64_t row = 0;
-    for (; row + kGroup <= tile.rows; row += kGroup) AddRows<kGroup>(tile, row);
+    for (; row + kMatvecRows <= tile.rows; row += kMatvecRows) AddRows<kMatvecRows>(tile, row);
     for (; row < tile.rows; ++row) AddRows<1>(tile, row);
   }
 

@@ -76,7 +76,7 @@ struct MatvecCall {
 // `out` is [batch, rows].
 inline void RunAlongRows(xla::ffi::ThreadPool& pool, const MatvecKernel& kernel,
                          const MatvecCall& call) {
-  const int64_t step = 4 * CeilDiv(kTaskElements, 4 * call.columns);
+  const int64_t step = kMatvecRows * CeilDiv(kTaskElements, kMatvecRows * call.columns);
   const int64_t bands = CeilDiv(call.rows, step);
   ParallelFor(pool, call.batch * bands, [&](int64_t task) {
     const int64_t item = task / bands, row = task % bands * step, first = item * call.rows + row;
