@@ -7,16 +7,9 @@ import jax
 from jax.experimental.mosaic.gpu import TiledLayout
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-# JAX 0.10.2 aborts the process when it compiles for Ampere. Up to 0.12.1, Triton serves it.
-OLDEST_ARCHITECTURE = (8, 0) if jax.__version_info__ >= (0, 12, 1) else (9, 0)
-
-
-def store(ref: Any, value: Any) -> None:
-    """Also takes rows that do not start on a sector of memory, which JAX 0.12's `[...]` refuses."""
-    if hasattr(plgpu, "store"):
-        plgpu.store(ref, value, optimized=False)
-    else:
-        ref[...] = value
+# JAX 0.10.2 aborts the process when it compiles for Ampere, and cannot load part of a single row.
+# Up to 0.12.1 there is Triton.
+IS_USABLE = jax.__version_info__ >= (0, 12, 1)
 
 
 def tiled_layout(

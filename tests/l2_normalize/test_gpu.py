@@ -16,14 +16,13 @@ from jax.sharding import PartitionSpec as P
 
 import jmp_rewrite as amp
 from benchmarks import h100
+from jmp_rewrite._compat.mosaic import IS_USABLE as HAS_MOSAIC
 from jmp_rewrite._kernels.l2_normalize import mosaic, triton
 
 TOLERANCE = {"float32": 1e-6, "bfloat16": 4e-3, "float16": 5e-4}
 HAS_TRITON = importlib.util.find_spec("jax.experimental.pallas.triton") is not None
 needs_h100 = pytest.mark.skipif(not h100.available(), reason="needs the h100 extra")
-needs_mosaic_interpreter = pytest.mark.skipif(
-    not hasattr(mosaic_gpu, "InterpretGPUParams"), reason="needs JAX 0.11.2"
-)
+needs_mosaic = pytest.mark.skipif(not HAS_MOSAIC, reason="needs JAX 0.12.1")
 USUAL_WIDTHS = [64, 96, 128, 192, 256, 384, 512, 640, 768, 1024, 1280, 1536, 3072, 4096]
 
 
@@ -61,7 +60,7 @@ def test_triton_kernel_in_the_interpreter(rows, width, dtype):
     check(interpreted(triton.kernel, True), rows, width, dtype)
 
 
-@needs_mosaic_interpreter
+@needs_mosaic
 @pytest.mark.parametrize(
     ("rows", "width", "dtype"),
     [
@@ -76,7 +75,7 @@ def test_mosaic_kernel_in_the_interpreter(rows, width, dtype):
     check(interpreted(mosaic.kernel, mosaic_gpu.InterpretGPUParams()), rows, width, dtype)
 
 
-@needs_mosaic_interpreter
+@needs_mosaic
 def test_mosaic_kernel_reads_half_and_writes_float32():
     x, g = normal(0, 9, 384).astype(jnp.bfloat16), normal(1, 9, 384)
     run = partial(mosaic.kernel, epsilon=1e-12, interpret=mosaic_gpu.InterpretGPUParams())
@@ -96,6 +95,21 @@ def test_every_width_from_32_to_8192_has_a_block_with_aligned_loads(dtype):
         block = mosaic.block_for(64, width, dtypes)
         assert width % block.chunk == 0 and block.vector * dtypes[0].itemsize == 16
     assert not any(mosaic.block_for(*shape, dtypes) for shape in [(64, 31), (64, 8200), (3, 768)])
+
+
+@pytest.mark.slow
+@needs_mosaic
+def test_every_kind_of_block_lowers():
+    half, widths = np.dtype(jnp.bfloat16), {}
+    for width in range(32, 8193):
+        block = mosaic.block_for(64, width, [half])
+        whole = width % block.chunk == 0
+        widths.setdefault((block.threads_per_row, block.vector, block.rows == 1, whole), width)
+    backward = jax.jit(partial(mosaic.kernel, epsilon=1e-12, out_dtype=half))
+    for width in widths.values():
+        x = jax.ShapeDtypeStruct((67, width), half)
+        text = backward.trace(x, x).lower(lowering_platforms=("cuda",)).as_text()
+        assert kernels_in(text) == ["mosaic"]
 
 
 @pytest.mark.gpu
@@ -136,6 +150,7 @@ def test_the_choice_of_kernel(platform, device, shape, dtype, kernel):
     mesh = AbstractMesh((), (), abstract_device=AbstractDevice(device, None, "gpu"))
     with jax.sharding.use_abstract_mesh(mesh):
         text = jax.jit(both_passes).trace(x, x).lower(lowering_platforms=(platform,)).as_text()
+    kernel = "triton" if kernel == "mosaic" and not HAS_MOSAIC else kernel
     left_to_xla = kernel is None or (kernel == "triton" and not HAS_TRITON)
     assert kernels_in(text) == ([] if left_to_xla else [kernel] * 2)
 
@@ -188,21 +203,21 @@ def compiled_kernels(x, architecture, folder, monkeypatch):
 def test_one_kernel_each_way_with_wide_loads_and_no_spills(
     width, dtype, kernel, bits, tmp_path, monkeypatch
 ):
-    if kernel == "triton" and not HAS_TRITON:
-        pytest.skip("JAX 0.12.2 dropped Pallas for Triton")
+    if not {"triton": HAS_TRITON, "mosaic": HAS_MOSAIC}[kernel]:
+        pytest.skip(f"this JAX does not use {kernel}")
     x = jax.ShapeDtypeStruct((4099, width), dtype)
     assert compiled_kernels(x, "sm_90a", tmp_path, monkeypatch) == ([kernel] * 2, {bits})
 
 
 @pytest.mark.slow
 @needs_h100
+@needs_mosaic
 @pytest.mark.parametrize(("minor", "width"), [(0, 768), (6, 128), (9, 4096)])
-def test_ampere_and_ada_get_the_kernel_that_compiles_for_them(minor, width, tmp_path, monkeypatch):
+def test_ampere_and_ada_get_the_mosaic_kernel(minor, width, tmp_path, monkeypatch):
     monkeypatch.setitem(h100._DEVICE, "cuda_compute_capability", f"{{ major: 8 minor: {minor} }}")
     monkeypatch.setattr(h100, "mesh", cache(h100.mesh.__wrapped__))
     x = jax.ShapeDtypeStruct((4100 + minor, width), jnp.bfloat16)
-    kernel = "mosaic" if jax.__version_info__ >= (0, 12, 1) else "triton"
-    assert compiled_kernels(x, f"sm_8{minor}", tmp_path, monkeypatch) == ([kernel] * 2, {128})
+    assert compiled_kernels(x, f"sm_8{minor}", tmp_path, monkeypatch) == (["mosaic"] * 2, {128})
 
 
 @pytest.mark.slow

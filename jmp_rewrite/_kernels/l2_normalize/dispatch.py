@@ -49,10 +49,10 @@ def _on_cpu(x: Any, cotangent: Any = None, *, epsilon: float, out_dtype: Any) ->
 
 def _on_gpu(capability: str, rows: int, width: int, dtypes: Sequence[np.dtype]) -> Kernel | None:
     # Importing Pallas takes a second.
-    from jmp_rewrite._compat.mosaic import OLDEST_ARCHITECTURE
+    from jmp_rewrite._compat.mosaic import IS_USABLE
     from jmp_rewrite._kernels.l2_normalize import mosaic, triton
 
-    # The architectures with fast bfloat16 are also those that XLA compiles Triton for.
+    # The architectures with fast bfloat16 are also those that Pallas compiles for.
     if (
         preferred_dtype(SimpleNamespace(platform="gpu", compute_capability=capability))
         != "bfloat16"
@@ -60,11 +60,7 @@ def _on_gpu(capability: str, rows: int, width: int, dtypes: Sequence[np.dtype]) 
         return None
     version = targets.nvidia_version(capability)
     # Code for another architecture than the GPU's aborts the process.
-    runs_mosaic = (
-        version is not None
-        and version >= OLDEST_ARCHITECTURE
-        and version == _compat.mosaic_architecture()
-    )
+    runs_mosaic = IS_USABLE and version is not None and version == _compat.mosaic_architecture()
     if runs_mosaic and mosaic.block_for(rows, width, dtypes):
         return mosaic.kernel
     if triton.fits(width) and _compat.triton_can_lower():

@@ -3,6 +3,7 @@
 It takes `x`, or `x` and a cotangent, as `[rows, width]`.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,8 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jmp_rewrite import _compat
-from jmp_rewrite._compat.mosaic import store, tiled_layout
+from jmp_rewrite._compat.mosaic import tiled_layout
 from jmp_rewrite._kernels.l2_normalize import maths
 
 _WARP, _WARPGROUP = 32, 128  # Threads.
@@ -75,6 +75,10 @@ def kernel(*operands: Any, epsilon: float, out_dtype: np.dtype, interpret: Any =
     if leftover:
         parts.append(pl.ds(width - block.chunk, block.chunk))
 
+    # An "optimized" transfer refuses rows that do not start on a sector of memory.
+    load = functools.partial(plgpu.load, layout=layout, optimized=False)
+    store = functools.partial(plgpu.store, optimized=False)
+
     def not_yet_summed(terms: Any) -> Any:
         column = plgpu.broadcasted_iota(jnp.int32, terms.shape, 1, layout=layout)
         return jnp.where(column >= block.chunk - leftover, terms, jnp.zeros_like(terms))
@@ -86,10 +90,7 @@ def kernel(*operands: Any, epsilon: float, out_dtype: np.dtype, interpret: Any =
         *inputs, output = refs
         first = jnp.minimum(lax.axis_index("block") * block.rows, rows - block.rows)
         own = pl.ds(first, block.rows)
-        loaded = [
-            maths.widened(*(_compat.mosaic_load(ref.at[own, part], layout) for ref in inputs))
-            for part in parts
-        ]
+        loaded = [maths.widened(*(load(ref.at[own, part]) for ref in inputs)) for part in parts]
         sums = [terms.sum(1) for terms in maths.terms(loaded[0])]
         if leftover:
             last = (not_yet_summed(terms).sum(1) for terms in maths.terms(loaded[1]))
