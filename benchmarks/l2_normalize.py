@@ -94,16 +94,19 @@ def torch_contenders(x: jax.Array, g: jax.Array) -> dict[str, Contender]:
     return {"torch": partial(run, normalize), "torch.compile": partial(run, compiled)}
 
 
-def median_seconds(contenders: dict[str, Contender], rounds: int, steps: int) -> dict[str, float]:
+def median_seconds(
+    contenders: dict[str, Contender], options: argparse.Namespace
+) -> dict[str, float]:
     """Interleaves the contenders in random order, so that noise falls on them alike."""
+    clock, steps = time.process_time if options.cpu_time else time.perf_counter, options.steps
     for run in contenders.values():
         run(2)
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
+    for _ in range(options.rounds):
         for name in random.sample(list(contenders), len(contenders)):
-            start = time.perf_counter()
+            start = clock()
             contenders[name](steps)
-            samples[name].append((time.perf_counter() - start) / steps)
+            samples[name].append((clock() - start) / steps)
     return {name: statistics.median(seconds) for name, seconds in samples.items()}
 
 
@@ -123,7 +126,7 @@ def print_table(dtype: str, options: argparse.Namespace) -> None:
             "ours": jax_passes(partial(amp.l2_normalize, axis=-1, epsilon=EPSILON), x, g),
             "copy": jax_contender(donating(jnp.copy, x)),
         }
-        seconds = median_seconds(contenders, options.rounds, options.steps)
+        seconds = median_seconds(contenders, options)
         if not speedups:
             columns = [dtype, "ms", "GB/s", "copy GB/s", *(f"vs {name}" for name in rivals)]
             print_row(*columns)
@@ -150,6 +153,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=21, help="timings behind each median")
     parser.add_argument("--steps", type=int, default=1 if on_cpu else 20, help="steps a timing")
     parser.add_argument("--torch", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="for a busy machine, under `taskset` with one core"
+    )
     options = parser.parse_args()
 
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")

@@ -63,13 +63,17 @@ def _run(fun: Callable[..., Any], args: Any) -> Run:
     return lambda: jax.block_until_ready(compiled(*args))
 
 
-def print_row(name: str, runs: list[Run], rounds: int) -> None:
-    def seconds(run: Run) -> float:
-        start = time.perf_counter()
-        run()
-        return time.perf_counter() - start
+def print_row(name: str, runs: list[Run], options: argparse.Namespace) -> None:
+    clock = time.process_time if options.cpu_time else time.perf_counter
 
-    plain, by_hand, ours = np.min([list(map(seconds, runs)) for _ in range(rounds + 1)], 0)
+    def seconds(run: Run) -> float:
+        run()  # XLA frees a program's temporaries late, which would count against the next one.
+        start = clock()
+        run()
+        return clock() - start
+
+    turns = [list(map(seconds, runs)) for _ in range(options.rounds)]
+    plain, by_hand, ours = np.min(turns, 0)
     print(
         f"| {name} | {plain * 1e3:.3g} | {plain / by_hand:.2f} | {plain / ours:.2f} |", flush=True
     )
@@ -77,15 +81,18 @@ def print_row(name: str, runs: list[Run], rounds: int) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=15)
-    rounds = parser.parse_args(argv).rounds
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="for a busy machine, under `taskset` with one core"
+    )
+    options = parser.parse_args(argv)
     jax.config.update("jax_platforms", "cpu")
     units = "with" if cpu_has_bfloat16_units() else "without"
     print(f"Run on a CPU {units} bfloat16 instructions; JAX {jax.__version__}\n")
     print("| form | float32, ms | by hand | `autocast` |\n| --- | ---: | ---: | ---: |")
     for name, form in FORMS.items():
-        print_row(name, form_runs(form), rounds)
-    print_row(f"a GPT decoding {DECODER.length} tokens", decoder_runs(), rounds)
+        print_row(name, form_runs(form), options)
+    print_row(f"a GPT decoding {DECODER.length} tokens", decoder_runs(), options)
 
 
 if __name__ == "__main__":
