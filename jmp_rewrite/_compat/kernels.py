@@ -5,7 +5,6 @@ Private names are imported where they are used, so that losing one costs only it
 
 import contextlib
 import importlib.util
-import inspect
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -162,15 +161,6 @@ def mosaic_architecture() -> tuple[int, int]:
 
     module: Any = utils if hasattr(utils, "_infer_arch") else mosaic_core  # It moved in JAX 0.11.
     return module._infer_arch()
-
-
-def mosaic_load(ref: Any, layout: Any) -> Any:
-    from jax.experimental.pallas import mosaic_gpu as plgpu
-
-    # JAX 0.10 requires an index, 0.11 deprecates it, and 0.12 has none.
-    idx = inspect.signature(plgpu.load).parameters.get("idx")
-    index = [()] if idx and idx.default is idx.empty else []
-    return plgpu.load(ref, *index, layout=layout, optimized=False)
 
 
 def triton_can_lower() -> bool:

@@ -50,7 +50,7 @@ def edits_of(node: Node, scores: Value, layout: Layout, masks: Masks) -> list[Ed
         case "tanh", _:
             return [Tanh()]
         case ("add" | "add_any", _) | ("sub", 0):
-            return _added(other, -1 if node.name == "sub" else 1, scores, layout, masks)
+            return _added(other, -1 if node.name == "sub" else 1, scores.shape, layout, masks)
         case "select_n", 1 | 2 if other.dtype == bool:
             return _selected(node, scores, position, layout, masks)
     return [_other(node, scores)]
@@ -81,16 +81,33 @@ def _selected(node: Node, scores: Value, position: int, layout: Layout, masks: M
     return [Hidden(kept.conditions, layout, fill, additive=False)]
 
 
-def _added(operand: Value, sign: int, scores: Value, layout: Layout, masks: Masks) -> list[Edit]:
+def _added(
+    operand: Value, sign: int, shape: Sequence[int], layout: Layout, masks: Masks
+) -> list[Edit]:
     if (number := masks.scalar(operand)) is not None:
         return [Shift(sign * number)] if number else []
-    choice = masks.choice(operand, scores.shape)
+    choice = masks.choice(operand, shape)
     if (kept := choice and choice.with_on(0)) and sign * kept.off <= HIGHEST_FILL:
         return [Hidden(kept.conditions, layout, sign * kept.off, additive=True)]
-    if total := operand.made_by("add"):  # A mask, and another mask or a bias.
-        parts = [edit for v in total.inputs for edit in _added(v, sign, scores, layout, masks)]
-        if any(isinstance(edit, Hidden) for edit in parts):
-            return sorted(parts, key=lambda edit: isinstance(edit, Hidden))
+    if parts := _with_a_mask_apart(operand, sign, shape, layout, masks):
+        return parts
     pairs = (sorted(sign * x for x in values) for values in masks.presumed_values(operand))
     fills = (pair[0] for pair in pairs if pair[0] <= HIGHEST_FILL and pair[-1] == 0)
     return [Added(operand, layout, sign, next(fills, None))]
+
+
+def _with_a_mask_apart(
+    operand: Value, sign: int, shape: Sequence[int], layout: Layout, masks: Masks
+) -> list[Edit]:
+    """The terms of a sum of a mask, and another mask or a bias. Otherwise none."""
+    while node := operand.made_by("convert_element_type", "broadcast_in_dim"):
+        axes = node.params.get("broadcast_dimensions", range(len(operand.shape)))
+        operand, shape = node.inputs[0], [shape[a] for a in axes]
+        layout = tuple(layout[a] for a in axes)
+        if node.kept or not operand.is_float32:
+            return []
+    if not (total := operand.made_by("add")):
+        return []
+    parts = [edit for v in total.inputs for edit in _added(v, sign, shape, layout, masks)]
+    hiding = [edit for edit in parts if isinstance(edit, Hidden)]
+    return [*(edit for edit in parts if not isinstance(edit, Hidden)), *hiding] if hiding else []
