@@ -8,6 +8,7 @@ import dataclasses
 import json
 import math
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,9 +31,12 @@ class Result(NamedTuple):
     gradients: pretrained.Params
 
 
+Program = Callable[[pretrained.Batch, int], Result]
+
+
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """The relative errors of one quantity against float32."""
+    """The relative errors of one quantity against float32: geometric means over the samples."""
 
     model: str
     dtype: str
@@ -41,6 +45,7 @@ class Row:
     by_hand: float
     autocast: float
     fused: float  # With attention through "xla". The same as `autocast` if none is taken.
+    samples: Sequence[Sequence[float]] = ()  # Those three errors on each, if there are several.
 
     @property
     def ratio(self) -> float:
@@ -49,6 +54,15 @@ class Row:
             if 0 < self.by_hand < math.inf
             else math.nan
         )
+
+    @property
+    def standard_error(self) -> float:
+        """That of the ratio, from its spread over the samples."""
+        if not self.samples or not math.isfinite(self.ratio):
+            return math.nan
+        by_hand, *ours = np.log(self.samples).T
+        ratios = max(ours, key=np.mean) - by_hand
+        return self.ratio * float(np.std(ratios, ddof=1)) / math.sqrt(len(ratios))
 
     @property
     def passed(self) -> bool:
@@ -62,16 +76,15 @@ class Row:
             for e in (self.by_hand, self.autocast, self.fused)
         ]
         ratio = f"{self.ratio:.2f}" if math.isfinite(self.ratio) else "-"
+        ratio += f" ± {self.standard_error:.2f}" if math.isfinite(self.standard_error) else ""
         cells = [self.model, self.dtype, str(self.loss_scale), self.quantity, *errors, ratio]
         return f"| {' | '.join(cells)} |"
 
     def record(self) -> dict[str, Any]:
         """The row for JSON, which has no NaN: a figure that is not finite is `None`."""
         fields = dataclasses.asdict(self) | {"ratio": self.ratio, "passed": self.passed}
-        return {
-            key: None if isinstance(value, float) and not math.isfinite(value) else value
-            for key, value in fields.items()
-        }
+        finite = lambda x: None if isinstance(x, float) and not math.isfinite(x) else x
+        return jax.tree.map(finite, fields)
 
 
 def relative_error(actual: Any, expected: Any) -> float:
@@ -96,30 +109,31 @@ def program(
     loss_fn: Callable[..., pretrained.LossAndOutputs],
     model: pretrained.Pretrained,
     excess_precision: bool,
-) -> Callable[[int], Result]:
-    """A function from the loss scale to the result, compiled once for all scales."""
+) -> Program:
+    """A function from a batch and the loss scale to the result, compiled once for all."""
 
     def step(params: pretrained.Params, batch: pretrained.Batch, opt_state: Any) -> Result:
         gradients, outputs = jax.grad(amp.scaled(loss_fn, opt_state), has_aux=True)(params, batch)
         return Result(outputs, gradients)
 
-    # Compiling takes longer than running, so the machine code is not optimized.
-    options = {"xla_allow_excess_precision": excess_precision, "xla_backend_optimization_level": 0}
+    options: dict[str, Any] = {"xla_allow_excess_precision": excess_precision}
+    if len(model.samples) == 1:  # Optimizing the machine code takes longer than one run.
+        options["xla_backend_optimization_level"] = 0
     compiled = jax.jit(step, compiler_options=options)
 
-    def run(loss_scale: int) -> Result:
+    def run(batch: pretrained.Batch, loss_scale: int) -> Result:
         opt_state = amp.with_loss_scaling(optax.identity(), loss_scale).init(model.params)
-        return compiled(model.params, model.batch, opt_state)
+        return compiled(model.params, batch, opt_state)
 
     return run
 
 
 def run_at_shared_scale(
-    programs: Sequence[Callable[[int], Result]], loss_scale: int
+    programs: Sequence[Program], batch: pretrained.Batch, loss_scale: int
 ) -> tuple[int, list[Result]]:
     """Halves the scale until no gradients overflow, as dynamic loss scaling would."""
     while True:
-        results = [run(loss_scale) for run in programs]
+        results = [run(batch, loss_scale) for run in programs]
         # No scale can repair a forward pass that overflowed.
         overflowed = any(is_finite(r.outputs) and not is_finite(r.gradients) for r in results)
         if not overflowed or loss_scale == 1:
@@ -127,28 +141,34 @@ def run_at_shared_scale(
         loss_scale //= 2
 
 
+def variants(model: pretrained.Pretrained, dtype: str, excess_precision: bool) -> list[Program]:
+    """By hand, under `autocast`, and with attention fused if any is."""
+    policies = (amp.Policy(dtype=dtype, attention=kernel) for kernel in ("off", "xla"))
+    loss_fns = [model.loss_fn(dtype), *(amp.autocast(model.loss_fn(), policy=p) for p in policies)]
+    if not any(row.kernel for row in amp.explain(loss_fns[-1])(model.params, model.batch).fusions):
+        del loss_fns[-1]
+    return [program(loss_fn, model, excess_precision) for loss_fn in loss_fns]
+
+
 def measure(name: str, dtypes: Sequence[str], excess_precision: bool) -> Iterator[Row]:
     model = pretrained.load(name)
-    # A GPU or TPU would otherwise round the operands of the reference's products.
-    with jax.default_matmul_precision("highest"):
-        reference = program(model.loss_fn(), model, excess_precision)(1)
-    for dtype in dtypes:
-        policies = (amp.Policy(dtype=dtype, attention=kernel) for kernel in ("off", "xla"))
-        loss_fns = [
-            model.loss_fn(dtype),
-            *(amp.autocast(model.loss_fn(), policy=p) for p in policies),
-        ]
-        if not any(
-            row.kernel for row in amp.explain(loss_fns[-1])(model.params, model.batch).fusions
-        ):
-            del loss_fns[-1]
-        loss_scale, results = run_at_shared_scale(
-            [program(loss_fn, model, excess_precision) for loss_fn in loss_fns],
-            FIRST_LOSS_SCALE if dtype == "float16" else 1,
-        )
-        for quantity, expected, *found in zip(Result._fields, reference, *results, strict=True):
-            errors = [relative_error(actual, expected) for actual in found]
-            yield Row(name, dtype, loss_scale, quantity, *errors[:2], errors[-1])
+    in_float32 = program(model.loss_fn(), model, excess_precision)
+    programs = {dtype: variants(model, dtype, excess_precision) for dtype in dtypes}
+    scales = {dtype: FIRST_LOSS_SCALE if dtype == "float16" else 1 for dtype in dtypes}
+    errors = defaultdict(list)
+    for batch in model.samples:
+        # A GPU or TPU would otherwise round the operands of the reference's products.
+        with jax.default_matmul_precision("highest"):
+            reference = in_float32(batch, 1)
+        for dtype in dtypes:
+            scales[dtype], results = run_at_shared_scale(programs[dtype], batch, scales[dtype])
+            for quantity, expected, *found in zip(Result._fields, reference, *results, strict=True):
+                each = [relative_error(actual, expected) for actual in found]
+                errors[dtype, quantity].append([*each[:2], each[-1]])
+            del results, found
+    for (dtype, quantity), samples in errors.items():
+        means = np.exp(np.log(samples).mean(0)).tolist()
+        yield Row(name, dtype, scales[dtype], quantity, *means, samples if samples[1:] else ())
     jax.clear_caches()
 
 

@@ -49,6 +49,7 @@ SENTENCES = (
 )
 # scikit-learn's sample photos, with the nearest ImageNet classes: "palace" and "daisy".
 _PHOTOS = {"china.jpg": 698, "flower.jpg": 985}
+_VIEWS = 24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Pretrained:
     batch: Batch
     build: Callable[..., Any]
     loss: Callable[[Any, Params, Batch], LossAndOutputs]
+    samples: Sequence[Batch]  # Those to measure errors on, one by one. Mostly just `batch`.
 
     def loss_fn(self, dtype: DTypeLike = "float32") -> Callable[[Params, Batch], LossAndOutputs]:
         """`(params, batch) -> (loss, outputs)`, both float32. A half `dtype` casts by hand."""
@@ -80,7 +82,8 @@ def load(name: str, sentences: Sequence[str] = SENTENCES) -> Pretrained:
     if "batch_stats" in params:  # Inputs, as they have no gradient.
         batch["batch_stats"] = params["batch_stats"]
         params = params["params"]
-    return Pretrained(params, batch, build, task.loss)
+    samples = task.samples(folder) if task.samples else [batch]
+    return Pretrained(params, batch, build, task.loss, samples)
 
 
 def _read_weights(folder: Path, model: Any) -> Params:
@@ -120,6 +123,19 @@ def _photos(folder: str, sentences: Sequence[str]) -> Batch:
         "pixels": processor(images, return_tensors="np")["pixel_values"],
         "labels": np.repeat(np.array(list(_PHOTOS.values()), np.int32), 4),
     }
+
+
+def _single_views(folder: str) -> list[Batch]:
+    """Random crops and flips, each a batch of its own."""
+    processor = transformers.AutoImageProcessor.from_pretrained(folder, use_fast=False)
+    rng, samples = np.random.default_rng(0), []
+    for name, label in [*_PHOTOS.items()] * (_VIEWS // len(_PHOTOS)):
+        photo, size = load_sample_image(name), rng.integers(300, 428)
+        top, left = (rng.integers(length - size + 1) for length in photo.shape[:2])
+        view = photo[top : top + size, left : left + size][:, :: rng.choice([1, -1])]
+        pixels = processor([view], return_tensors="np")["pixel_values"]
+        samples.append({"pixels": pixels, "labels": np.array([label], np.int32)})
+    return samples
 
 
 def _vowels(folder: str, sentences: Sequence[str]) -> Batch:
@@ -203,6 +219,7 @@ class _Task:
     flax_class: str
     batch: Callable[[str, Sequence[str]], Batch]
     loss: Callable[[Any, Params, Batch], LossAndOutputs]
+    samples: Callable[[str], Sequence[Batch]] | None = None
 
 
 _GPT2 = _Task("FlaxGPT2LMHeadModel", _tokenize, _next_token_loss)
@@ -210,7 +227,8 @@ _T5 = _Task("FlaxT5ForConditionalGeneration", _tokenize_halves, _continuation_lo
 _BERT = _Task("FlaxBertModel", _tokenize_halves, _similarity_loss)
 _LLAMA = _Task("FlaxLlamaForCausalLM", _tokenize, _next_token_loss)
 _DISTILBERT = _Task("FlaxDistilBertModel", _tokenize_halves, _similarity_loss)
-_VIT = _Task("FlaxViTForImageClassification", _photos, _vit_loss)
+# Its error has a heavy tail over images, so a batch's error is that of its one worst image.
+_VIT = _Task("FlaxViTForImageClassification", _photos, _vit_loss, _single_views)
 _WHISPER = _Task("FlaxWhisperForConditionalGeneration", _vowels, _transcription_loss)
 _RESNET = _Task("FlaxResNetForImageClassification", _photos, _classification_loss)
 
