@@ -5,17 +5,18 @@ reverse mode the tangents are never computed, nor even traced.
 """
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jmp_rewrite import _compat
 from jmp_rewrite._backward import cotangents, transpose
 from jmp_rewrite._ir import build, marks
-from jmp_rewrite._ir.graph import Graph
+from jmp_rewrite._ir.graph import Graph, pruned
 from jmp_rewrite._ir.interpreter import Runnable, run
 
 
@@ -52,11 +53,27 @@ def _batch(axis: Any, operands: Any, dims: Any, *, graph: Graph, **params: Any) 
     return tangent_map_p.bind(*operands, graph=build.restore(batched), **params), out_dims
 
 
+def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
+    """A tangent that nothing needs must die: that of a `custom_vjp` raises if it is computed."""
+    eqn = rest[-1]  # JAX 0.12.2 passes more before it.
+    graph = eqn.params["graph"]
+    outputs = list(compress(graph.outputs, used))
+    graph = pruned(Graph(graph.inputs, graph.nodes, outputs))
+    read = [bool(graph.readers[v]) for v in graph.inputs]
+    if all(used) and all(read):
+        return read, eqn
+    graph = Graph(list(compress(graph.inputs, read)), graph.nodes, outputs)
+    params = dict(eqn.params, graph=graph, computed=tuple(compress(eqn.params["computed"], read)))
+    invars, outvars = list(compress(eqn.invars, read)), list(compress(eqn.outvars, used))
+    return read, eqn.replace(invars=invars, outvars=outvars, params=params) if outputs else None
+
+
 tangent_map_p = Primitive("tangent_map")
 tangent_map_p.multiple_results = True
 tangent_map_p.def_impl(_compute)
 tangent_map_p.def_abstract_eval(lambda *_, graph, **__: [v.aval for v in graph.outputs])
 mlir.register_lowering(tangent_map_p, mlir.lower_fun(_compute, multiple_results=True))
+partial_eval.dce_rules[tangent_map_p] = _drop_unused
 ad.primitive_jvps[tangent_map_p] = _jvp
 ad.primitive_transposes[tangent_map_p] = _transpose
 batching.fancy_primitive_batchers[tangent_map_p] = _batch

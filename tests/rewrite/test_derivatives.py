@@ -152,3 +152,17 @@ def test_second_derivatives_are_half_too():
     half = curvature(amp.autocast(f, dtype="f16"))
     assert set(products(half, W)) == {"float16"}
     assert error(as_planned(half)(W), curvature(f)(W)) < TOLERANCE["float16"]
+
+
+@pytest.mark.parametrize("unused", [lambda u: 0, lax.stop_gradient])
+def test_forward_mode_passes_a_custom_vjp_whose_tangent_nothing_needs(unused):
+    sine = jax.custom_vjp(lambda x: jnp.sin(x))
+    sine.defvjp(lambda x: (sine(x), x), lambda x, g: (g * jnp.cos(x),))
+
+    def step(x, _):
+        y, u = jax.checkpoint(lambda x: (lambda u: (jnp.tanh(x @ W), 2 * u))(sine(x)))(x)
+        return y + unused(u), None
+
+    f = lambda x: lax.cond(x[0, 0] < 99, lambda x: lax.scan(step, x, length=2)[0], jnp.tanh, x)
+    actual, expected = (jax.jvp(g, (X,), (X,)) for g in (amp.autocast(f, dtype="f16"), f))
+    assert error(actual, expected) < TOLERANCE["float16"]
