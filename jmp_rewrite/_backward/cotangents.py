@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jmp_rewrite._ir import memory
 from jmp_rewrite._ir.graph import FLOAT32, Builder, Graph, Node, Value, dependents, pruned
 from jmp_rewrite._ir.ops import Cost, Family
 from jmp_rewrite._ir.reasons import Note, Reason
@@ -19,6 +20,7 @@ _STORED = Note(Reason.COTANGENT, added=True)
 class _Held(enum.Enum):
     MASKED_IN_HALF = enum.auto()  # Otherwise XLA stores the mask, and later kernels read both.
     HALF_FOR_SUMS = enum.auto()  # A bias's gradient reads the copy that a product reads.
+    # It waits for a sum across rows, as in a norm's gradient, and XLA will not compute it twice.
     HALF = enum.auto()
 
 
@@ -52,7 +54,7 @@ def _plan(graph: Graph, cotangents: Sequence[Value], half: np.dtype) -> dict[Val
     rounded_later = _rounded_later(graph, half)
     # One that has not been half before, like the loss's own, is not rounded.
     was_half = {v for v in cotangents if v.dtype == half}
-    scaled: set[Value] = set()  # Sums of half cotangents times activations' derivatives.
+    costly: set[Value] = set()
     plan = {}
     for node in graph.nodes:
         result, terms = node.outputs[0], [v for v in node.inputs if v in linear]
@@ -62,8 +64,8 @@ def _plan(graph: Graph, cotangents: Sequence[Value], half: np.dtype) -> dict[Val
             was_half.update(node.outputs)
         if result not in was_half or not result.is_float32 or _is_denied(graph, node):
             continue
-        if _is_scaled(node, terms, scaled):
-            scaled.add(result)
+        if _reads_two_tensors(node, terms, costly):
+            costly.add(result)
         readers = graph.readers[result]
         if node.name == "select_n" and all(_is_widened_for_masking(v, half) for v in terms):
             if all(v in linear or v.scalar == 0 for v in node.inputs[1:]):
@@ -74,15 +76,16 @@ def _plan(graph: Graph, cotangents: Sequence[Value], half: np.dtype) -> dict[Val
             reader and _added(reader) and reader.outputs[0].dtype == half for reader in readers
         ):
             plan[result] = _Held.HALF_FOR_SUMS
-        elif result in scaled and result in rounded_later and len(readers) > 1:
+        elif result in costly and result in rounded_later and len(readers) > 1:
             plan[result] = _Held.HALF
     return plan
 
 
-def _is_scaled(node: Node, terms: Sequence[Value], scaled: set[Value]) -> bool:
+def _reads_two_tensors(node: Node, terms: Sequence[Value], costly: set[Value]) -> bool:
+    """Whether computing a cotangent again would read more than storing it in half writes."""
     if node.name == "mul" and node.inputs[0].size == node.inputs[1].size:
         return True
-    return node.op.family in (Family.ADD, Family.SCALE) and all(v in scaled for v in terms)
+    return node.op.family in (Family.ADD, Family.SCALE) and all(v in costly for v in terms)
 
 
 def _rounded_later(graph: Graph, half: np.dtype) -> set[Value]:
@@ -113,10 +116,7 @@ def _select_in_half(builder: Builder, node: Node, inputs: Sequence[Value], half:
 
 
 def _sums(node: Node) -> bool:
-    """Whether a node sums over the batch, as a bias's gradient does."""
-    return (
-        node.name == "reduce_sum" and len(node.inputs[0].shape) - 1 not in node.params["axes"][:1]
-    )
+    return node.name == "reduce_sum" and memory.reduces_across_rows(node)
 
 
 def _added(node: Node) -> bool:

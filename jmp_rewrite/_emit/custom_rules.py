@@ -85,7 +85,7 @@ class _Rule:
         inputs, outputs = [*range(count), *moving], [*range(results), *nonzero]
         rule = self._plan(
             graph,
-            [*context.in_facts, *(context.in_facts[i]._replace(tangent=True) for i in moving)],
+            [*context.in_facts, *(context.in_facts[i].of_tangent() for i in moving)],
             [context.in_formats[i] for i in inputs],
             [context.out_uses[i] for i in outputs],
         )

@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jmp_rewrite import _compat
 from jmp_rewrite._compat import Aval, Body, Kind
-from jmp_rewrite._ir import marks, ops, paths
+from jmp_rewrite._ir import marks, ops, paths, spellings
 from jmp_rewrite._ir.graph import Builder, Graph, Node, Site, Value
 from jmp_rewrite._ir.reasons import Reason
 
@@ -104,6 +104,8 @@ def _node(eqn: JaxprEqn, number: int, labelled: bool) -> tuple[Node, int]:
 
 def _add_bodies(node: Node, eqn: JaxprEqn, labelled: bool) -> int:
     node.call = _compat.describe(eqn)
+    if node.call and eqn.primitive.name == "scan" and node.call.repeats == 1 and node.movable:
+        node.call = spellings.without_a_loop(node.call)
     traced = [b.body for b in node.call.branches] if node.call else _compat.hidden_bodies(eqn)
     bodies, products = [], 0
     for body in traced:

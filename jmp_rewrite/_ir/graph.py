@@ -134,6 +134,11 @@ class Node:
         return bool(self.name == "softmax" and self.params.get("in_attention"))
 
     @property
+    def computes_cotangents(self) -> bool:
+        """Whether it is in the backward pass, and not a forward op that runs again there."""
+        return bool(self.site and self.site.backward and not self.site.recomputed)
+
+    @property
     def is_cast(self) -> bool:
         return self.name in ("convert_element_type", "saturating_cast")
 
@@ -234,6 +239,7 @@ class Builder:
     def copy(
         self, node: Node, inputs: Sequence[Value], avals: Iterable[Aval] = (), **changes: Any
     ) -> Sequence[Value]:
+        # Every stage copies every node, and `dataclasses.replace` takes three times as long.
         copy = Node(
             *(node.name, node.primitive, node.params, node.op, node.site, (), (), node.call),
             *(node.bodies, node.movable, node.kept, node.note, node.asked),

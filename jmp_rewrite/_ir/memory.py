@@ -8,8 +8,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from jmp_rewrite._compat import Kind
-from jmp_rewrite._ir.graph import Node, Value
+from jmp_rewrite._ir.graph import Graph, Node, Value
 from jmp_rewrite._ir.ops import Cost
+
+_MAX_EPILOGUE_TERMS = 2  # A bias and a side input.
 
 
 def cost_of(node: Node) -> Cost:
@@ -35,14 +37,26 @@ def viewed(value: Value) -> Value:
     return value
 
 
-def _ends_a_stage(node: Node) -> bool:
-    if (
-        node.op.cost is Cost.REDUCTION
-        and (axes := node.params.get("axes"))
-        and node.name != "pvary"
-    ):
-        return bool(min(axes) < len(node.inputs[0].shape) - len(axes))
-    return reads_from_memory(node)
+def reduces_across_rows(node: Node) -> bool:
+    """Whether a reduction keeps an axis after a reduced one, as a bias's gradient does."""
+    axes = node.params.get("axes") if node.op.cost is Cost.REDUCTION else None
+    return bool(axes and node.name != "pvary" and min(axes) < len(node.inputs[0].shape) - len(axes))
+
+
+def epilogue(graph: Graph, product: Node) -> list[Node]:
+    """The sums, and then a relu, that cuDNN does before it writes a convolution's result.
+
+    That saves a pass over the result, but only if all of them are in its dtype.
+    """
+    if product.name != "conv_general_dilated":
+        return []
+    found = [product]
+    for name, most in (("add", _MAX_EPILOGUE_TERMS), ("relu", 1)):
+        for _ in range(most):
+            reader = graph.only_reader(found[-1].outputs[0])
+            if reader and reader.name == name and not reader.kept:
+                found.append(reader)
+    return found[1:]
 
 
 def stages(nodes: Sequence[Node]) -> Mapping[Value, int]:
@@ -50,7 +64,8 @@ def stages(nodes: Sequence[Node]) -> Mapping[Value, int]:
     stage: dict[Value, int] = defaultdict(int)
     for node in nodes:
         ready = max([stage[v] for v in node.inputs], default=0)
-        stage.update(dict.fromkeys(node.outputs, ready + _ends_a_stage(node)))
+        ends_a_stage = reduces_across_rows(node) or reads_from_memory(node)
+        stage.update(dict.fromkeys(node.outputs, ready + ends_a_stage))
     return stage
 
 

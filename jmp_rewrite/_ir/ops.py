@@ -1,7 +1,7 @@
 """One record for each primitive. To add an op, add its name to a line at the end of this file.
 
-A primitive with no record runs at its traced dtypes and gets unrounded operands: linear algebra,
-FFT, random bits, callbacks, refs, FFI calls, Pallas kernels, and whatever JAX adds next.
+A primitive with no record runs at its traced dtypes and gets unrounded operands: random bits,
+callbacks, refs, FFI calls, Pallas kernels, and whatever JAX adds next.
 """
 
 import dataclasses
@@ -39,6 +39,8 @@ class Family(enum.Enum):
     ROUND = enum.auto()
     COMPARE = enum.auto()
     RANK = enum.auto()
+    FOURIER = enum.auto()
+    FACTOR = enum.auto()  # It magnifies errors by its first operand's condition number.
     OTHER = enum.auto()
 
 
@@ -153,6 +155,8 @@ _declare("select_and_scatter_add", _DENY, Family.SUM, Cost.OWN_KERNEL)
 _declare("psum psum_invariant reduce_scatter", _DENY, Family.SUM, Cost.OWN_KERNEL, collective=True)
 _declare("reduce_prod cumprod cumlogsumexp scatter-mul", _DENY, Family.OTHER, Cost.OWN_KERNEL)
 _declare("argmax argmin sort top_k approx_top_k", _INFER, Family.RANK, Cost.OWN_KERNEL)
+_declare("fft", None, Family.FOURIER, Cost.OWN_KERNEL)
+_declare("cholesky lu qr svd eig eigh schur triangular_solve", None, Family.FACTOR, Cost.OWN_KERNEL)
 _declare("select_and_gather_add", None, Family.OTHER, Cost.LIBRARY)
 
 # Nodes that stand for several primitives. A policy names those.

@@ -40,6 +40,25 @@ def contraction_size(product: Node) -> int:
     return size_of(tuple(lhs[axis] for axis in axes[0]))
 
 
+def is_geometry(dot: Node) -> bool:
+    if contraction_size(dot) > MAX_GEOMETRY_CONTRACTION:
+        return False
+    # A layer's weight gradient contracts the batch, which may be small too.
+    is_narrow = min(free_size(dot, 0), free_size(dot, 1)) <= MAX_GEOMETRY_CONTRACTION
+    return is_narrow or not dot.computes_cotangents or not contracting_axes(dot)[0]
+
+
+def has_square_operands(dot: Node) -> bool:
+    return free_size(dot, 0) == contraction_size(dot) == free_size(dot, 1)
+
+
+def channels(convolution: Node) -> tuple[int, int]:
+    """Those of its input and of its result."""
+    axes = convolution.params["dimension_numbers"]
+    lhs, result = convolution.inputs[0].shape, convolution.outputs[0].shape
+    return size_of((lhs[axes.lhs_spec[1]],)), size_of((result[axes.out_spec[1]],))
+
+
 def flops(product: Node) -> int:
     """Two for each multiplication."""
     if (ragged := product.params.get("ragged_dot_dimension_numbers")) is None:

@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jmp_rewrite._ir import products
+from jmp_rewrite._compat import Kind
+from jmp_rewrite._ir import products, spellings
 from jmp_rewrite._ir.graph import Graph, Node, Value, memoized
 from jmp_rewrite._ir.ops import Family, OpClass
 from jmp_rewrite._ir.reasons import Reason
-from jmp_rewrite._plan import terms
+from jmp_rewrite._plan import forms, guards, terms
+from jmp_rewrite._plan.forms import Form
 from jmp_rewrite._plan.rules import Rules
-from jmp_rewrite._plan.terms import Terms
+from jmp_rewrite._plan.terms import Term, Terms
 
 
 class Origin(enum.IntEnum):
@@ -44,16 +46,33 @@ class Fact(NamedTuple):
     bounded: bool = False  # No input can be a mask or an epsilon outside half's range.
     small: bool = False  # Made by broadcasting, or from booleans: it does not count as full-size.
     tangent: bool = False  # In a custom JVP rule, it is linear in the tangents.
-    terms: Terms = Terms()
+    terms: Terms = terms.OTHER
+    is_stream: bool = False  # It is made from a sum of layers, by no product since.
+    # Equal in values that are one array, up to a constant factor and the order of its elements.
+    original: Hashable = None
+    transposed: bool = False  # Its last two axes are that array's, swapped.
+    source: Hashable = None  # Equal in values that are elementwise functions of one array.
 
     @property
     def is_activation(self) -> bool:
         return self.origin is Origin.ACTIVATION
 
+    @property
+    def is_positions(self) -> bool:
+        return self.origin is Origin.POSITIONS
+
+    def named(self, name: Hashable) -> "Fact":
+        """The same of a value that is related to no other."""
+        return self._replace(original=name, source=name)
+
+    def of_tangent(self) -> "Fact":
+        return self._replace(tangent=True).named(None)
+
 
 INPUT = Fact()
 COMPUTED = Fact(Origin.ACTIVATION)
 HALF = Fact(Origin.ACTIVATION, Rounded.ALWAYS, bounded=True)
+_STATE = COMPUTED._replace(is_stream=True)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -63,14 +82,13 @@ class Analysis:
     facts: dict[Value, Fact]
     classes: dict[Node, tuple[OpClass | None, Reason]] = dataclasses.field(default_factory=dict)
     bodies: dict[Node, tuple["Analysis", ...]] = dataclasses.field(default_factory=dict)
-    # The one full-size value that each is an elementwise function of, where there is one.
-    sources: dict[Value, Value] = dataclasses.field(default_factory=dict)
+    forms: dict[Node, Form] = dataclasses.field(default_factory=dict)
     memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
     def fact(self, value: Value) -> Fact:
         if value.scalar is not None:
             return _constant_fact(value.scalar, self.rules.half.dtype)
-        return self.facts.get(value, INPUT)
+        return self.facts.get(value) or INPUT.named(value)
 
     def is_full_size(self, operand: Value, result: Value) -> bool:
         """Whether an operand is data with an element for each of the result's."""
@@ -88,15 +106,11 @@ class Analysis:
 
 @memoized
 def analyze(graph: Graph, rules: Rules, inputs: tuple[Fact, ...]) -> Analysis:
-    analysis = Analysis(graph, rules, dict(zip(graph.inputs, inputs, strict=True)))
+    given = zip(graph.inputs, inputs, strict=True)
+    analysis = Analysis(graph, rules, {v: f if f.original else f.named(v) for v, f in given})
     for node in graph.nodes:
         operands = [analysis.fact(v) for v in node.inputs]
-        if node.call:
-            results = _of_call(analysis, node, operands)
-        else:
-            op_class, _ = analysis.classes[node] = _classify(rules, node, operands)
-            _note_source(analysis, node)
-            results = [_of_result(analysis, node, op_class, operands, v) for v in node.outputs]
+        results = (_of_call if node.call else _of_op)(analysis, node, operands)
         if any(fact.tangent for fact in operands):
             results = [fact._replace(tangent=True) for fact in results]
         analysis.facts.update(zip(node.outputs, results, strict=True))
@@ -107,56 +121,102 @@ def expands(node: Node) -> bool:
     return node.name in ("broadcast_in_dim", "tile") and node.inputs[0].size != node.outputs[0].size
 
 
-def _classify(rules: Rules, node: Node, operands: Sequence[Fact]) -> tuple[OpClass | None, Reason]:
-    op_class, reason = rules.classify(node)
-    if op_class is not OpClass.ALLOW or not node.is_product:
-        return op_class, reason
-    if node.name == "dot_general" and not products.contracting_axes(node)[0]:
-        return None, Reason.OUTER_PRODUCT
-    if not rules.guards:
-        return op_class, reason
-    if node.name == "dot_general" and _is_geometry(node):
-        return None, Reason.GEOMETRY
-    if any(fact.origin is Origin.POSITIONS for fact in operands[:2]):
-        return None, Reason.POSITIONS
-    return op_class, reason
-
-
-def _is_geometry(dot: Node) -> bool:
-    if products.contraction_size(dot) > products.MAX_GEOMETRY_CONTRACTION:
-        return False
-    if not (dot.site and dot.site.backward and not dot.site.recomputed):
-        return True
-    # A layer's weight gradient contracts the batch, which may be small too.
-    return (
-        min(products.free_size(dot, 0), products.free_size(dot, 1))
-        <= products.MAX_GEOMETRY_CONTRACTION
-    )
-
-
 def _of_call(analysis: Analysis, node: Node, operands: list[Fact]) -> list[Fact]:
     call = node.call
     assert call is not None
-    for i in call.carried:
-        operands[i] = COMPUTED._replace(tangent=any(fact.tangent for fact in operands))
+    state = _STATE._replace(tangent=any(fact.tangent for fact in operands))
+    # A body knows only which operands are related, so calls that are alike share its analysis.
+    numbers: dict[Hashable, int] = {}
+    number = lambda name: numbers.setdefault(name, len(numbers) + 1)
+    passed = [
+        state.named(number((node, i)))
+        if i in call.carried
+        else fact._replace(original=number(fact.original or v), source=number(fact.source or v))
+        for i, (v, fact) in enumerate(zip(node.inputs, operands, strict=True))
+    ]
     bodies = analysis.bodies[node] = tuple(
-        analyze(body, analysis.rules, tuple(operands[i] for i in branch.operands))
+        analyze(body, analysis.rules, tuple(passed[i] for i in branch.operands))
         for body, branch in zip(node.bodies, call.branches, strict=True)
     )
     returning = [body for body, branch in zip(bodies, call.branches, strict=True) if branch.returns]
+    names = {n: name for name, n in numbers.items()}
+    outside = lambda name: names.get(name) or (node, name)
+
+    def result(i: int, v: Value) -> Fact:
+        if i < len(call.carried):
+            return _STATE.named(v)
+        fact = _either([body.fact(body.graph.outputs[i]) for body in returning])
+        if call.kind is Kind.LOOP or not fact.original:
+            return fact.named(v)
+        return fact._replace(original=outside(fact.original), source=outside(fact.source))
+
+    return [result(i, v) for i, v in enumerate(node.outputs)]
+
+
+def _of_op(analysis: Analysis, node: Node, operands: list[Fact]) -> list[Fact]:
+    full_size = analysis.full_size_operands(node) if node.op.elementwise else []
+    full_size_facts = [analysis.fact(v) for v in full_size]
+    form = analysis.forms[node] = forms.form_of(node, operands, full_size_facts)
+    op_class, reason = analysis.classes[node] = _classify(analysis.rules, node, form, operands)
+    if node.is_product:
+        return [_of_product(node, op_class, reason, operands).named(node.outputs[0])]
+    found = [_of_result(analysis, node, op_class, operands, v) for v in node.outputs]
+    if len(found) != 1:
+        return [fact.named(v) for fact, v in zip(found, node.outputs, strict=True)]
+    original, transposed, source = _relatives(analysis, node, full_size_facts)
+    joins = form is Form.JOIN and any(fact.is_activation for fact in full_size_facts)
+    streams = (f.is_stream for v, f in zip(node.inputs, operands, strict=True) if v.is_inexact)
+    is_stream = joins or (form is not Form.SUM and any(streams))
     return [
-        COMPUTED
-        if i < len(call.carried)
-        else _either([body.fact(body.graph.outputs[i]) for body in returning])
-        for i in range(len(node.outputs))
+        found[0]._replace(
+            is_stream=is_stream, original=original, transposed=transposed, source=source
+        )
     ]
 
 
-def _note_source(analysis: Analysis, node: Node) -> None:
-    if node.op.elementwise:
-        sources = {analysis.sources.get(v, v) for v in analysis.full_size_operands(node)}
-        if len(sources) == 1:
-            analysis.sources[node.outputs[0]] = sources.pop()
+def _relatives(
+    analysis: Analysis, node: Node, full_size: Sequence[Fact]
+) -> tuple[Hashable, bool, Hashable]:
+    """A result's `original`, `transposed` and `source`."""
+    (result,), multiple = node.outputs, spellings.multiple(node)
+    if not multiple and not spellings.is_rearrangement(node):
+        sources = {fact.source for fact in full_size}
+        return result, False, sources.pop() if len(sources) == 1 else result
+    same = analysis.fact(multiple[0] if multiple else node.inputs[0])
+    source = same.source if spellings.keeps_order(node) else None
+    transposed = same.transposed != spellings.swaps_last_axes(node)
+    return same.original or result, transposed, source or result
+
+
+def _classify(
+    rules: Rules, node: Node, form: Form, operands: Sequence[Fact]
+) -> tuple[OpClass | None, Reason]:
+    op_class, reason = rules.classify(node)
+    if reason is Reason.ARITHMETIC and forms.is_square(node, operands):
+        return OpClass.DENY, Reason.NEEDS_RANGE
+    if op_class is OpClass.ALLOW and node.is_product and rules.guards:
+        kept = guards.by_operands(node, form, operands[0], operands[1], rules.has_narrow_range)
+        return (None, kept) if kept else (op_class, reason)
+    return op_class, reason
+
+
+def moves_floats(product: Node, operands: Sequence[Fact]) -> bool:
+    pairs = zip(product.inputs[:2], operands, strict=False)
+    return any(v.dtype == np.bool_ or fact.terms.are(Term.INDICATOR) for v, fact in pairs)
+
+
+def _of_product(
+    node: Node, op_class: OpClass | None, reason: Reason, operands: Sequence[Fact]
+) -> Fact:
+    found = terms.of_product(node, operands[0], operands[1])
+    if reason is Reason.MATRIX_POWER:
+        found = terms.union([found, terms.of(Term.POWER)])
+    if reason is Reason.HIGHEST and any(fact.terms.has(Term.SOLVED) for fact in operands):
+        found = terms.of(Term.SOLVED)  # It is part of a factorization's derivative.
+    if op_class is not OpClass.ALLOW or moves_floats(node, operands):
+        return COMPUTED._replace(terms=found)
+    rounded = Rounded.IF_TOLERATED if products.can_return_float32(node) else Rounded.ALWAYS
+    return HALF._replace(rounded=rounded, terms=found)
 
 
 def _of_result(
@@ -164,23 +224,25 @@ def _of_result(
 ) -> Fact:
     if node.name == "iota":
         return Fact(Origin.POSITIONS)
-    if node.is_product:
-        made = HALF if op_class is OpClass.ALLOW else COMPUTED
-        if op_class is OpClass.ALLOW and products.can_return_float32(node):
-            made = made._replace(rounded=Rounded.IF_TOLERATED)
-        return made._replace(terms=terms.of_product(node, [fact.terms for fact in operands]))
     if op_class is OpClass.ALLOW:
         return HALF
     origin = max([Origin.CONSTANT, *(fact.origin for fact in operands)])
+    if node.op.family is Family.FACTOR:
+        return Fact(max(origin, Origin.DATA), terms=terms.of(Term.SOLVED))
+    if node.name == "eq" and origin is Origin.POSITIONS:
+        return Fact(terms=terms.of(Term.IDENTITY))
     if result.dtype == np.bool_ or node.op.family is Family.RANK or not node.op.op_class:
         # Neither a comparison of positions nor their order is a table of positions.
         return Fact(max(origin, Origin.DATA))
     fact = (_moved if op_class is OpClass.CLEAR else _computed)(analysis, node, op_class, result)
-    if fact.origin < Origin.DATA:
-        return fact
-    data = [(v, f) for v, f in zip(node.inputs, operands, strict=True) if v.is_inexact]
+    if forms.is_square(node, operands):
+        return fact._replace(terms=terms.of_square(node, operands))
+    is_blend = analysis.forms[node] is Form.BLEND
+    found = terms.OTHER if is_blend else terms.of_result(node, operands)
+    # A norm's scale and bias are no mask and no epsilon, although they are inputs.
+    is_normed = found.are(Term.NORMED) and all(v.size > 1 for v in node.inputs)
     return fact._replace(
-        terms=terms.of_result(node, [(v, f.terms, f.is_activation) for v, f in data])
+        terms=found, bounded=fact.bounded or (is_normed and op_class is OpClass.INFER)
     )
 
 
@@ -215,6 +277,7 @@ def _either(facts: Sequence[Fact]) -> Fact:
         bounded=all(fact.bounded for fact in facts),
         small=all(fact.small for fact in facts),
         terms=terms.union([fact.terms for fact in facts]),
+        is_stream=any(fact.is_stream for fact in facts),
     )
 
 
@@ -228,19 +291,20 @@ def _computed(analysis: Analysis, node: Node, op_class: OpClass | None, result: 
     small = node.op.elementwise and not full_size and result.is_inexact
     if op_class is not OpClass.INFER:
         return Fact(origin, small=small)
-    # A square or a reciprocal of a value in range need not be in range.
-    grows = terms.is_square(node) or (node.name == "div" and operands[1].origin >= Origin.DATA)
+    # The reciprocal of a value in range need not be in range.
+    grows = node.name == "div" and operands[1].origin >= Origin.DATA
     bounded = not grows and all(fact.bounded for fact in operands)
     return Fact(origin, _rounded(analysis, node, full_size), bounded, small)
 
 
 def _rounded(analysis: Analysis, node: Node, full_size: Sequence[Value]) -> Rounded:
     """Near a constant, as after `sigmoid` or in `1 - x`, what matters is far below the value."""
-    found = [analysis.fact(v).rounded for v in full_size] or [Rounded.NO]
+    facts = [analysis.fact(v) for v in full_size]
+    found = [fact.rounded for fact in facts] or [Rounded.NO]
     match node.op.family:
-        case Family.ADD if all(v.scalar in (None, 0) for v in node.inputs):
+        case Family.ADD if not any(v.scalar for v in node.inputs):
             return min(found)
-        case Family.SCALE if node.name == "mul" and node.outputs[0] in analysis.sources:
+        case Family.SCALE if node.name == "mul" and len({f.source for f in facts}) == 1:
             return max(found)  # A value times its own gate, as in SiLU.
         case Family.SCALE | Family.CLIP | Family.NORMALIZE:
             return min(found)
@@ -256,4 +320,4 @@ def _constant_fact(value: float, half: np.dtype) -> Fact:
         origin = Origin.CONSTANT
     else:
         origin = Origin.EXACT if float(half.type(value)) == value else Origin.IN_RANGE
-    return Fact(origin, bounded=origin < Origin.CONSTANT, small=True)
+    return Fact(origin, bounded=origin < Origin.CONSTANT, small=True, terms=Terms())

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from jmp_rewrite._compat import Kind
-from jmp_rewrite._ir import products
+from jmp_rewrite._ir import memory, products
 from jmp_rewrite._ir.graph import Graph, Node, Value, memoized
 from jmp_rewrite._ir.ops import Family, OpClass
 from jmp_rewrite._ir.reasons import Note, Reason
-from jmp_rewrite._plan import facts, float8, needs, uses
+from jmp_rewrite._plan import facts, float8, uses
+from jmp_rewrite._plan.causes import Demand
 from jmp_rewrite._plan.facts import Analysis, Fact, Origin, Rounded
-from jmp_rewrite._plan.needs import Level
 from jmp_rewrite._plan.rules import Format, Rules
 from jmp_rewrite._plan.uses import Use
 
@@ -106,7 +106,7 @@ class _Planner:
     def __init__(self, analysis: Analysis, context: Context) -> None:
         self.analysis, self.rules, self.half = analysis, context.rules, context.rules.half
         self.uses = uses.find_uses(analysis, context.out_uses)
-        self.epilogues: set[Value] = set()
+        self.epilogues: set[Node] = set()
         self.formats = dict(zip(analysis.graph.inputs, context.in_formats, strict=True))
 
     def step(self, node: Node) -> Step:
@@ -148,21 +148,20 @@ class _Planner:
                 return in_half._replace(note=Note(Reason.SENT))
             case OpClass.INFER if node.op.takes_half:
                 return self._kernel(node)
-            case OpClass.INFER if self._is_an_epilogue(node):
+            case OpClass.INFER if node in self.epilogues and self._has_half_terms(node):
                 operands = tuple(map(self.formats.get, node.inputs))
                 return in_half._replace(note=Note(Reason.EPILOGUE), operands=operands)
-            case OpClass.INFER if self._is_shared_sum_of_halves(node):
-                return in_half._replace(note=Note(Reason.SHARED_SUM))
         if op_class is None or denied or node.is_product:
             return as_traced
-        if node.weighs_values and self.uses.of(node.outputs[0]).need.allows_rounding:
+        if node.weighs_values and self.uses.of(node.outputs[0]).need.demand is Demand.NOTHING:
             return as_traced._replace(stores=(Store(self.half, Reason.WEIGHTS, pinned=False),))
-        return self._with_stores(as_traced, op_class is OpClass.DENY)
+        return self._with_stores(as_traced, denied=op_class is OpClass.DENY)
 
     def _product(self, node: Node, reason: Reason) -> Step:
         (result,) = node.outputs
         why = self._why_float32_result(node) if result.is_float32 else None
         operand = self.half
+        self.epilogues.update(self._half_epilogue(node))
         if self.rules.float8:
             reason = float8.verdict(self.analysis, node, self.uses.of(result))
             operand = operand._replace(quantized=_E4M3 if reason in float8.CHOSEN else None)
@@ -181,9 +180,7 @@ class _Planner:
             return None
         if use.is_a_roundable_branch and self._may_be_all_reduced(node):
             return None
-        if use.only_joins_a_stream:
-            return Reason.JOINS_STREAM
-        return needs.why_float32_result(self.analysis, use.need) if use != uses.UNUSED else None
+        return Reason.JOINS_STREAM if use.readers.stream else use.need.why(Demand.ACCUMULATOR)
 
     def _may_be_all_reduced(self, node: Node) -> bool:
         """Whether sharding may send a layer's result between devices, and bfloat16 can hold it."""
@@ -210,7 +207,7 @@ class _Planner:
             is_computed = source is not None and source.op.family is not Family.MOVE
             return found[0].only_products and (made[0].is_activation or is_computed)
         return all(fact.rounded is not Rounded.NO for fact in made) and all(
-            use.need.allows_rounding or use.is_a_roundable_branch for use in found
+            use.need.demand is Demand.NOTHING or use.is_a_roundable_branch for use in found
         )
 
     def _sums_a_batch(self, node: Node, operand: int) -> bool:
@@ -235,43 +232,19 @@ class _Planner:
         half = result.is_float32 and self.uses.of(result).only_products
         return Step(node, Note(Reason.KERNEL), operands, (self.half if half else None,))
 
-    def _is_an_epilogue(self, node: Node) -> bool:
-        """Whether a sum follows a convolution, and is then stored in half.
+    def _half_epilogue(self, product: Node) -> Sequence[Node]:
+        """Where an epilogue's result is rounded, all of it may as well be, if half holds a bias."""
+        if self.rules.has_narrow_range or not (
+            ops := memory.epilogue(self.analysis.graph, product)
+        ):
+            return ()
+        (result,) = ops[-1].outputs
+        is_rounded = self.uses.of(result).only_products_or_sums or self._store(result, denied=False)
+        return ops if is_rounded else ()
 
-        cuDNN adds half terms to its float32 accumulator, and saves a pass over the result.
-        """
-        if node.name != "add" or self.rules.has_narrow_range or not node.outputs[0].is_float32:
-            return False
-        graph, full_size = self.analysis.graph, self.analysis.full_size_operands(node)
-        follows = any(
-            graph.only_reader(v) and (v.made_by("conv_general_dilated") or v in self.epilogues)
-            for v in full_size
-        )
-        if not follows or not all(map(self._is_half, full_size)):
-            return False
-        (last,) = node.outputs
-        while (reader := graph.only_reader(last)) and reader.name == "add" and not reader.kept:
-            (last,) = reader.outputs
-        if self._store(last, False):
-            self.epilogues.update(node.outputs)
-        return node.outputs[0] in self.epilogues
-
-    def _is_shared_sum_of_halves(self, node: Node) -> bool:
-        """One half addition rounds like a float32 one, and can be part of a product's kernel."""
-        if node.name != "add" or not all(map(self._is_half, node.inputs)):
-            return False
-        (result,) = node.outputs
-        use, fact = self.uses.of(result), self.analysis.fact(result)
-        # In bfloat16, only two masks could overflow.
-        has_a_bounded_term = any(self.analysis.fact(v).bounded for v in node.inputs)
-        return (
-            len(self.analysis.full_size_operands(node)) == 2
-            and (len(self.analysis.graph.readers[result]) > 1 or use.is_stream)
-            and use.readers.arithmetic
-            and not use.readers.as_traced
-            and (fact.bounded or (has_a_bounded_term and not self.rules.has_narrow_range))
-            and self._tolerates_rounding(use, fact)
-        )
+    def _has_half_terms(self, node: Node) -> bool:
+        terms = self.analysis.full_size_operands(node)
+        return bool(terms) and node.outputs[0].is_float32 and all(map(self._is_half, terms))
 
     def _follows_its_operands(self, node: Node) -> bool:
         if not any(map(self._is_half, node.inputs)) or uses.may_repeat(node):
@@ -290,7 +263,7 @@ class _Planner:
         note = Note(node.kept or Reason.CALL)
         if call.kind is Kind.CUSTOM_JVP and not node.holds_products:  # An activation.
             step = Step(node, note, (None,) * len(node.inputs), (None,) * len(node.outputs))
-            return step if node.kept else self._with_stores(step, False)
+            return step if node.kept else self._with_stores(step, denied=False)
         operands = tuple(self._passed(node, i) for i in range(len(node.inputs)))
         contexts = [
             Context(
@@ -309,9 +282,9 @@ class _Planner:
             self.half if _all_return_half(returning, i) else None
             for i in range(len(call.carried), len(node.outputs))
         )
-        context = None if call.bind else contexts[0]
+        context = contexts[0] if call.kind in (Kind.CUSTOM_JVP, Kind.CUSTOM_VJP) else None
         step = Step(node, note, operands, results, bodies=bodies, context=context)
-        return step if node.kept else self._with_stores(step, False)
+        return step if node.kept else self._with_stores(step, denied=False)
 
     def _passed(self, node: Node, i: int) -> Format | None:
         """The format in which a call takes an operand."""
@@ -346,7 +319,9 @@ class _Planner:
             return None
         if use.only_products:
             # A weight stays float32, so that its gradient is summed in float32.
-            return Store(self.half, Reason.ONLY_PRODUCTS, False) if fact.is_activation else None
+            return (
+                Store(self.half, Reason.ONLY_PRODUCTS, pinned=False) if fact.is_activation else None
+            )
         if denied or use.only_joins_a_stream or not self._tolerates_rounding(use, fact):
             return None
         if fact.bounded:
@@ -361,11 +336,8 @@ class _Planner:
     def _tolerates_rounding(self, use: Use, fact: Fact) -> bool:
         if fact.rounded is Rounded.NO or use == uses.UNUSED:
             return False
-        need = use.need
-        if need.level is Level.DILUTED and fact.rounded is Rounded.ALWAYS:
-            need = need._replace(level=Level.TOLERANT)
-        overflows = self.rules.has_narrow_range and not need.at_full_scale
-        return (need.allows_rounding and not overflows) or not self.rules.guards
+        most = Demand.ACCUMULATOR if fact.rounded is Rounded.ALWAYS else Demand.NOTHING
+        return use.need.demand <= most or not self.rules.guards
 
 
 def _all_return_half(bodies: Sequence[Plan], i: int) -> bool:

@@ -9,9 +9,10 @@ from jmp_rewrite._ir import memory, products
 from jmp_rewrite._ir.graph import Node, Value, memoized
 from jmp_rewrite._ir.ops import Family, OpClass
 from jmp_rewrite._ir.reasons import Reason
-from jmp_rewrite._plan import facts, needs, recurrences
+from jmp_rewrite._plan import facts, guards, needs, recurrences
+from jmp_rewrite._plan.causes import Cause, Demand, Need
 from jmp_rewrite._plan.facts import Analysis, Origin, Rounded
-from jmp_rewrite._plan.needs import Level, Need
+from jmp_rewrite._plan.forms import Form
 
 
 class Readers(NamedTuple):
@@ -59,7 +60,7 @@ class Use(NamedTuple):
     def is_a_roundable_branch(self) -> bool:
         """Whether it is a residual layer's result, whose rounding the stream dilutes."""
         joins = self.only_joins_a_stream and self.readers.skip_connection
-        return joins and self.need.allows_a_rounded_term
+        return joins and self.need.demand <= Demand.ACCUMULATOR
 
     @property
     def is_stream(self) -> bool:
@@ -70,13 +71,13 @@ class Use(NamedTuple):
 
 
 UNUSED = Use()
-BY_PRODUCT = Use(needs.TOLERANT, Readers(product=True, off_stream=True))
+BY_PRODUCT = Use(readers=Readers(product=True, off_stream=True))
 STORED = BY_PRODUCT.read(from_memory=True)  # By the caller, in half.
-BY_ARITHMETIC = Use(needs.TOLERANT, Readers(arithmetic=True, off_stream=True))
+BY_ARITHMETIC = Use(readers=Readers(arithmetic=True, off_stream=True))
 _AS_TRACED = Readers(as_traced=True, off_stream=True)
-RETURNED = Use(needs.float32(Reason.RETURNED), _AS_TRACED)
-_READ_EXACTLY = Use(needs.float32(Reason.READ_EXACTLY), _AS_TRACED)
-PASSED_ON = Use(needs.TOLERANT, _AS_TRACED)  # To JAX, at the traced dtype, from any precision.
+RETURNED = Use(Need.of(Cause.RETURNED), _AS_TRACED)
+_READ_EXACTLY = Use(Need.of(Cause.READ_EXACTLY), _AS_TRACED)
+PASSED_ON = Use(readers=_AS_TRACED)  # To JAX, at the traced dtype, from any precision.
 
 
 @functools.lru_cache(maxsize=4096)
@@ -119,7 +120,7 @@ def find_uses(analysis: Analysis, outputs: tuple[Use, ...]) -> Uses:
             result = functools.reduce(join, results) if results else UNUSED
             if reason := _why_kept(analysis, node, result):
                 kept[node] = reason
-            operands = _through_op(analysis, node, result, node in kept)
+            operands = _through_op(analysis, node, result, reason)
             if result.before_a_layer or _is_a_layer(node):
                 pairs = zip(node.inputs, operands, strict=True)
                 operands = [use._replace(before_a_layer=v.is_inexact) for v, use in pairs]
@@ -156,24 +157,23 @@ def _is_a_layer(node: Node) -> bool:
 
 def _why_kept(analysis: Analysis, node: Node, result: Use) -> Reason | None:
     if node.is_product and analysis.rules.guards and analysis.classes[node][0] is OpClass.ALLOW:
-        return needs.why_float32_operands(node, result.need)
+        moves = facts.moves_floats(node, [analysis.fact(v) for v in node.inputs])
+        form = analysis.forms[node]
+        return guards.by_readers(node, form, moves, result.need, result.only_products)
     return None
 
 
-def _through_op(analysis: Analysis, node: Node, result: Use, kept: bool) -> list[Use]:
+def _through_op(analysis: Analysis, node: Node, result: Use, kept: Reason | None) -> list[Use]:
     op_class, count = analysis.classes[node][0], len(node.inputs)
     if op_class is OpClass.ALLOW and not kept:
         half = node.op.half_operands or count
         return [BY_PRODUCT] * half + [_READ_EXACTLY] * (count - half)
-    if node.is_product:
-        return [Use(needs.of_float32_product_operands(result.need), _AS_TRACED)] * count
-    if node.kept:
-        need = needs.float32(Reason.READ_EXACTLY)
-        operands = needs.of_operands(analysis, node, result.need, False)
-        return [Use(need.join(operand), _AS_TRACED) for operand in operands]
+    if kept is Reason.HEAD:  # The layers before it may round as they did.
+        return [Use(Need.of(Cause.DILUTED), _AS_TRACED)] * count
     operands = needs.of_operands(analysis, node, result.need, result.only_products)
-    readers = _readers(analysis, node, op_class, result)
-    return list(map(Use, operands, readers))
+    if node.kept or kept:
+        return [Use(need.plus(Cause.READ_EXACTLY), _AS_TRACED) for need in operands]
+    return list(map(Use, operands, _readers(analysis, node, op_class, result)))
 
 
 def _readers(analysis: Analysis, node: Node, op_class: OpClass | None, use: Use) -> list[Readers]:
@@ -187,7 +187,7 @@ def _readers(analysis: Analysis, node: Node, op_class: OpClass | None, use: Use)
             # Its result is what reaches memory, so any rounding goes there.
             result = result._replace(from_memory=False, later_stage=False)
         if node.op.family is Family.CLIP or may_repeat(node):
-            result = result._replace(off_stream=True)
+            result = result._replace(stream=False, off_stream=True)
         return [result._replace(from_memory=result.from_memory or node.op.stores_operands)] * count
     summed = use.only_products_or_sums and _is_sum(analysis, node)
     reader = Readers(sum=summed, arithmetic=not summed, from_memory=node.op.takes_half)
@@ -196,8 +196,7 @@ def _readers(analysis: Analysis, node: Node, op_class: OpClass | None, use: Use)
 
 def _is_an_embedding(use: Use) -> bool:
     """Whether rows start a stream of layers, which may be a loop's state."""
-    need = use.need._replace(level=Level.DILUTED) if use.need.why is Reason.CARRIED else use.need
-    return use.before_a_layer and need.allows_a_rounded_term and not use.only_products
+    return use.before_a_layer and guards.starts_a_stream(use.need) and not use.only_products
 
 
 def _looks_up_rows(analysis: Analysis, node: Node) -> bool:
@@ -220,14 +219,16 @@ def _with_stream(
     """Notes whether an operand joins a float32 stream here, or after a bias, scale or dropout."""
     family = node.op.family
     linear = family in (Family.ADD, Family.SCALE) or node.name == "select_n"
-    full_size = analysis.full_size_operands(node) if linear else []
+    is_blend = analysis.forms[node] is Form.BLEND
+    full_size = analysis.full_size_operands(node) if linear and not is_blend else []
     if node.inputs[position] not in full_size or (node.name, position) == ("div", 1):
         return reader._replace(off_stream=True)
     full_size.remove(node.inputs[position])
     if family is not Family.ADD and full_size:
         return reader._replace(off_stream=True)
     if any(analysis.fact(v).rounded is Rounded.NO for v in full_size):
-        return reader._replace(stream=True, skip_connection=needs.is_residual(analysis, node))
+        is_shared = any(len(analysis.graph.readers[v]) > 1 for v in node.inputs)
+        return reader._replace(stream=True, skip_connection=is_shared)
     return reader._replace(
         stream=result.stream, skip_connection=result.skip_connection, off_stream=result.off_stream
     )
@@ -245,7 +246,9 @@ def _through_call(
     sums_gradients = analysis.rules.sums_gradients_in(call)
 
     def keep_in_float32(n: int) -> Use:
-        need = needs.exact(Reason.RECURRENCE) if n in linear else needs.float32(Reason.CARRIED)
+        need = (
+            Need.of(Cause.RECURRENCE, Cause.READ_EXACTLY) if n in linear else Need.of(Cause.CARRIED)
+        )
         return join(outputs[n], Use(need, _AS_TRACED))
 
     for n in range(len(call.carried)) if sums_gradients else linear:

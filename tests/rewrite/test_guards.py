@@ -139,8 +139,28 @@ def scores_that_overflow_before_their_scale(via):
     return f, jnp.full((8, 64), 40.0), normal(0, 8, 64)
 
 
+@case(0.01, largest_error)
+def reference_energies(via):
+    f = lambda species, energies: via(jax.nn.one_hot(species, 5) @ energies).sum()
+    return f, jnp.arange(21) % 5, jnp.array([-13.664, -1029.863, -1484.119, -2042.033, -2715.214])
+
+
+@case(0.01)
+def running_covariance_of_small_gradients(via):
+    f = lambda gs: lax.scan(
+        lambda s, g: (0.95 * s + via(0.05 * g @ g.T), None), jnp.zeros((8, 8)), gs
+    )[0]
+    return f, normal(0, 4, 8, 16, scale=2e-8)
+
+
+@case(0.02)
+def series_minus_its_moving_average(via):
+    trend = lambda x: via(lax.conv(x[:, None], jnp.full((1, 1, 9), 1 / 9), (1,), "VALID"))[:, 0]
+    return lambda x, w: (x[:, 4:-4] - trend(x)) @ w, 1013 + normal(0, 4, 24), normal(1, 16, 8)
+
+
 def all_at_once(x):
-    carried = lax.fori_loop(0, 1, lambda _, c: c, jax.checkpoint(jnp.negative)(x))
+    carried = lax.fori_loop(0, 2, lambda _, c: c, jax.checkpoint(jnp.negative)(x))
     return jax.jit(lambda x: jnp.stack([x, x])[1])(-carried)
 
 
@@ -185,3 +205,44 @@ def test_a_layers_own_dtype_does_not_opt_out():
     layer, x = nn.Dense(8, dtype=jnp.float32), normal(0, 2, 8)
     params = layer.init(jax.random.key(0), x)
     assert products(amp.autocast(layer.apply, dtype="bf16"), params, x) == ["bfloat16"]
+
+
+def unit(x):
+    return x * lax.rsqrt((x * x).sum(-1, keepdims=True))
+
+
+def delta_rule(w):
+    k = unit((normal(0, 4, 1, 32) + 0.3 * normal(1, 4, 16, 32)) @ w)
+    power = 0.9 * jnp.tril(k @ k.mT, -1)
+    inverse = jnp.eye(16) - power
+    for _ in range(3):
+        power = power @ power
+        inverse += inverse @ power
+    return inverse @ k
+
+
+def gaussian_process(w):
+    features = jnp.tanh(normal(0, 64, 32) @ w[:, :16])
+    root = jnp.linalg.cholesky(features @ features.T + 1e-2 * jnp.eye(64))
+    z = jax.scipy.linalg.solve_triangular(root, normal(1, 64), lower=True)
+    return jnp.sum(z**2) / 2 + jnp.log(jnp.diag(root)).sum()
+
+
+def angular_margin(w):
+    cos = unit(w + 0.01 * normal(0, 32, 32)) @ unit(w).T
+    return jnp.diag(cos * np.cos(0.5) - jnp.sqrt(1 - cos**2) * np.sin(0.5))
+
+
+@pytest.mark.parametrize(
+    ("f", "inside"),
+    [
+        (delta_rule, False),
+        (angular_margin, False),
+        (gaussian_process, False),
+        (gaussian_process, True),
+    ],
+)
+def test_gradients_are_close_to_float32(f, inside):
+    loss, half = lambda w: f(w).sum(), amp.autocast(dtype="bf16")
+    step, w = half(jax.grad(loss)) if inside else jax.grad(half(loss)), normal(2, 32, 32) / 6
+    assert error(as_planned(step)(w), jax.jit(jax.grad(loss))(w)) < 0.05

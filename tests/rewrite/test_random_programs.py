@@ -1,5 +1,6 @@
 """Random programs keep their types, type-check, and stay near float32."""
 
+import re
 from functools import partial
 
 import jax
@@ -7,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import HALVES, TOLERANCE, as_planned, normal, products
-from hypothesis import assume, given, settings
+from hypothesis import given, reject, seed, settings
 from hypothesis import strategies as st
 from jax import lax
 from jax.extend.core import check_jaxpr
 
 import jmp_rewrite as amp
 
+pytestmark = pytest.mark.filterwarnings("ignore:autocast rewrote none")
 N = 6
 MASK = np.tril(np.ones((N, N), bool))
 
@@ -58,6 +60,8 @@ CALLS = {
     "checkpoint": jax.checkpoint,
     "scan": lambda f: lambda a, b: lax.scan(lambda c, _: (f(c, b), None), a, length=2)[0],
     "map": lambda f: lambda a, b: lax.map(lambda c: f(c, b), jnp.stack([a, b])).mean(0),
+    "once": lambda f: lambda a, b: lax.scan(lambda c, x: (f(c, x), c), a, b[None])[0],
+    "unused": lambda f: lambda a, b: jax.checkpoint(lambda a, b: (a * b, 2 * f(a, b)))(a, b)[0],
     "cond": lambda f: lambda a, b: lax.cond(a[0, 0] < 1e3, f, lambda a, b: a, a, b),
     "custom_vjp": with_vjp,
     "custom_jvp": with_jvp,
@@ -119,7 +123,7 @@ TRANSFORMS = {
 
 
 def seeded(examples):
-    return settings(max_examples=examples, deadline=None, derandomize=True, database=None)
+    return lambda test: seed(0)(settings(max_examples=examples, deadline=None, database=None)(test))
 
 
 def distance(actual, expected):
@@ -131,18 +135,21 @@ def distance(actual, expected):
 @seeded(6)
 @given(program=programs, dtype=st.sampled_from(HALVES))
 def test_random_programs(name, program, dtype):
-    assume("jvp" not in name or "custom_vjp" not in str(program))
     f = lambda a, b: build(program)(a @ b / 2, b)
     step = jax.jit(TRANSFORMS[name](amp.autocast(dtype=dtype), f))
     reference = jax.jit(TRANSFORMS[name](lambda f: f, f))
+    try:
+        expected = reference(*ARGS)
+    except (TypeError, NotImplementedError):  # As for the jvp of a custom_vjp.
+        reject()
     jaxpr = step.trace(*ARGS).jaxpr
     check_jaxpr(jaxpr.jaxpr)
     assert jaxpr.out_avals == reference.trace(*ARGS).jaxpr.out_avals
-    # A scan of nothing but products and sums is a linear recurrence, which stays float32.
-    report = amp.explain(f, dtype=dtype)(*ARGS)
-    if "scan" not in str(program) or not any("recurrence" in op.reason for op in report.ops):
+    # Some programs are a linear recurrence or a matrix's power, which stay float32.
+    reasons = [op.reason for op in amp.explain(f, dtype=dtype)(*ARGS).ops]
+    if not any(re.search("recurrence|power of", reason) for reason in reasons):
         assert set(products(step, *ARGS)) == {dtype}
-    assert distance(as_planned(step)(*ARGS), reference(*ARGS)) <= TOLERANCE[dtype]
+    assert distance(as_planned(step)(*ARGS), expected) <= TOLERANCE[dtype]
 
 
 @seeded(12)

@@ -103,9 +103,9 @@ def test_position_tables(half, dtype, wrap):
     def f(weights, labels):
         positions = wrap(lambda p: p / 2 + 1)(jnp.arange(12.0))
         expected_position = wrap(jnp.matmul)(weights, positions)
-        return expected_position, jax.nn.one_hot(labels, 12) @ W, jnp.tri(12) @ W
+        return expected_position, jax.nn.one_hot(labels, 12) @ W @ W, jnp.tri(12) @ W @ W
 
-    assert products(half(f), X, jnp.arange(3)) == ["float32", dtype, dtype]
+    assert products(half(f), X, jnp.arange(3)) == ["float32", *[dtype] * 4]
 
 
 def test_an_outer_product_stays(half):
@@ -187,6 +187,8 @@ def test_without_guards_every_product_returns_half():
     unguarded = amp.Policy(dtype="float16", guards=False)
     assert amp.autocast(jnp.matmul, policy=unguarded)(big, big) == jnp.inf
     assert amp.autocast(jnp.matmul, dtype="float16")(big, big) == 2**20
+    outer = amp.autocast(lambda v: lax.dot_general(v, v, (((), ()), ((), ()))), policy=unguarded)
+    assert outer(big[0]) == jnp.inf
 
 
 @pytest.mark.parametrize(
