@@ -3,21 +3,20 @@
 import contextlib
 import dataclasses
 import functools
-import inspect
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
 from jax.typing import DTypeLike
 
-from jmp_rewrite import _boundary, _switches
+from jmp_rewrite import _boundary, _switches, _warnings
 from jmp_rewrite._devices import Device, cpu_has_bfloat16_units, preferred_dtype
 from jmp_rewrite._ir import marks
 from jmp_rewrite._ir.reasons import Reason
-from jmp_rewrite._loss_scaling import is_scaling
+from jmp_rewrite._loss_scaling import is_scaling, unscaled
 from jmp_rewrite._policy import FULL_DTYPES, Policy, check_policy, dtype_name
 from jmp_rewrite._rewrite import rewrite, run_widened
+from jmp_rewrite._warn_once import warn_once
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -114,11 +113,13 @@ class Autocast:
         if policy.dtype in FULL_DTYPES:
             with marks.marking(Reason.INNER_AUTOCAST):
                 return self._as_written(fun, args, kwargs)
-        with marks.tracing(requested if bare else True):
+        with marks.tracing(requested if bare else True), unscaled.undecided() as unscaled_updates:
             traced = self._trace(fun, args, kwargs)
         rewritten = rewrite(traced, policy)
-        for message in rewritten.warnings:
+        for message in (*_warnings.about_policy(policy), *rewritten.warnings):
             self._warn(message)
+        if unscaled_updates and _warnings.has_float16_gradients(rewritten.plan):
+            self._warn(unscaled.MESSAGE)
         with marks.marking(Reason.INNER_AUTOCAST):
             outputs = rewritten(traced.inputs)
         return traced.finish(outputs)
@@ -171,9 +172,7 @@ class Autocast:
         return dataclasses.replace(policy, dtype="float32" if dtype is None else dtype.name)
 
     def _warn(self, message: str) -> None:
-        if message not in self.warned:
-            self.warned.add(message)
-            warnings.warn(message, stacklevel=_callers_level())
+        warn_once(message, self.warned)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -191,11 +190,3 @@ class Inspection:
         merged = self.arguments.over(inner)
         self.policies.append(merged.resolved_policy())
         return merged(fun, args, kwargs)
-
-
-def _callers_level() -> int:
-    """The `stacklevel`, for this function's caller, of the first frame outside JAX and us."""
-    frame, level = inspect.currentframe(), 0
-    while frame and frame.f_globals.get("__name__", "").startswith(("jmp_rewrite._", "jax.")):
-        frame, level = frame.f_back, level + 1
-    return level

@@ -1,5 +1,6 @@
 """What a rewrite did not do that the user would expect of it."""
 
+from jmp_rewrite._blocked_attention import blocked_bytes
 from jmp_rewrite._devices import has_float8_units
 from jmp_rewrite._ir.graph import Graph
 from jmp_rewrite._ir.products import asked_precision
@@ -7,6 +8,23 @@ from jmp_rewrite._ir.reasons import Reason
 from jmp_rewrite._plan import float8
 from jmp_rewrite._plan.plan import Plan
 from jmp_rewrite._policy import Policy
+
+_LARGE_SCORES = 2**28  # Bytes in float32, of all layers together.
+
+
+def about_policy(policy: Policy) -> list[str]:
+    return [
+        f"{field} has no effect under dtype={policy.dtype!r}. Pass dtype='float8', or drop it."
+        for field in ("force_float8", "keep_bfloat16")
+        if getattr(policy, field) and policy.dtype != "float8"
+    ]
+
+
+def has_float16_gradients(planned: Plan) -> bool:
+    return planned.rules.half.dtype == "float16" and any(
+        step.node.is_product and step.node.site and step.node.site.backward and any(step.operands)
+        for step in planned.walk()
+    )
 
 
 def about_products(planned: Plan) -> list[str]:
@@ -34,6 +52,12 @@ def about_products(planned: Plan) -> list[str]:
 
 
 def about_attention(graph: Graph, policy: Policy) -> list[str]:
+    if policy.attention != "off" and (size := blocked_bytes(graph, _LARGE_SCORES)):
+        return [
+            f"The gradient is taken inside autocast, so attention cannot be fused, and "
+            f"{size / 2**30:.2f} GiB of scores go through memory. Decorate the loss and not the "
+            "step: write jax.grad(autocast(f)), not autocast(jax.grad(f))."
+        ]
     if policy.attention in ("auto", "off"):
         return []
     fusions = (node.site.fusion for node in graph.walk() if node.site and node.site.fusion)

@@ -156,7 +156,7 @@ def test_auto_on_a_cpu_runs_as_written_and_warns_once():
 
 
 def test_auto_float16_warns_unless_scaled(monkeypatch):
-    monkeypatch.setattr("jmp_rewrite._autocast.preferred_dtype", lambda: jnp.dtype("float16"))
+    monkeypatch.setattr("jmp_rewrite._autocast.preferred_dtype", lambda _: jnp.dtype("float16"))
     f, state = amp.autocast(layer), amp.with_loss_scaling(optax.sgd(1.0)).init(W)
     with warnings.catch_warnings(action="error"):
         assert dtypes(amp.scaled(f, state)) == ["float16"]

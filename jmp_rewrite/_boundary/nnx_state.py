@@ -7,6 +7,7 @@ A model that is only read is never written, and may therefore belong to an outer
 
 import dataclasses
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -65,6 +66,12 @@ def detach(call: tuple[Any, ...]) -> tuple[Plain, tuple[Any, ...]]:
         call = (opened, *arguments)
     graph = _Graph(_roots(call))  # Even if empty: the function may create objects.
     return graph, (*_hide(call, graph.originals), graph.state)
+
+
+def map_leaves(fun: Callable[[Any], Any], tree: Any) -> Any:
+    """`jax.tree.map`, after which an NNX object that had two names is still one object."""
+    modules, call = detach((None, tree))
+    return modules.attach(jax.tree.map(fun, call))[1]
 
 
 class _Graph(Plain):

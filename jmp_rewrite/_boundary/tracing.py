@@ -17,6 +17,7 @@ class Traced(NamedTuple):
     inputs: list[Any]  # Closed-over values, then arguments.
     closed_over: int
     finish: Callable[[Sequence[Any]], Any]  # Flat outputs to the result; applies state updates.
+    names: Sequence[str] = ()  # Of the arguments, such as "args[0]['kernel']".
 
 
 def trace(
@@ -61,7 +62,7 @@ def trace(
     avals = [jax.typeof(x) for x in inputs]
     avals = [a.update(dtype=np.dtype("float32")) if widen and is_half(a) else a for a in avals]
     jaxpr, consts = _compat.trace_flat(flat_fun, avals, DebugInfo("jmp_rewrite", name, names, None))
-    return Traced(jaxpr, consts + inputs, len(consts), finish)
+    return Traced(jaxpr, consts + inputs, len(consts), finish, names)
 
 
 def is_half(x: Any) -> bool:

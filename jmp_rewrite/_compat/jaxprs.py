@@ -8,8 +8,7 @@ import jax
 from jax._src import ad_util, config, core, effects, util
 from jax._src.interpreters import ad, batching, mlir
 from jax._src.interpreters import partial_eval as pe
-from jax.extend import linear_util
-from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr
+from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr, JaxprEqn
 
 Aval: TypeAlias = Any
 Body: TypeAlias = Any  # A jaxpr as an equation holds it: closed or not, by primitive and version.
@@ -17,6 +16,7 @@ Body: TypeAlias = Any  # A jaxpr as an equation holds it: closed or not, by prim
 _F = TypeVar("_F", bound=Callable[..., Any])
 _ended_traces: weakref.WeakSet[Any] = weakref.WeakSet()  # JAX does not mark them.
 _UNNAMED = DebugInfo("jmp_rewrite", "autocast", None, None)
+_flat_trees: Any = getattr(pe, "ft", None) or vars(pe)["FlatTree"]  # The class is JAX 0.10's.
 
 
 def cache_on_jaxpr(fun: _F) -> _F:
@@ -43,9 +43,14 @@ def trace_flat(
         _ended_traces.add(core.trace_ctx.trace)
         return outputs
 
-    wrapped = linear_util.wrap_init(run, debug_info=debug_info)
-    jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(wrapped, avals)
+    jaxpr, consts = open_body(_trace(run, avals, debug_info))
     return constants_as_inputs(jaxpr), list(consts)
+
+
+def _trace(fun: Callable[..., Sequence[Any]], avals: Sequence[Aval], debug_info: DebugInfo) -> Body:
+    # JAX caches a trace for as long as its function lives, and this one dies at once.
+    uncached = lambda *tracers: list(fun(*tracers))
+    return pe.trace_to_jaxpr(uncached, _flat_trees.flatten_args(*avals), debug_info)[0]
 
 
 def is_stale(x: Any) -> bool:
@@ -58,9 +63,25 @@ def trace_body(
 ) -> Body:
     """Traces `fun` to a closed jaxpr, or to one that can take the place of `like`."""
     debug_info = _UNNAMED if like is None else open_body(like)[0].debug_info
-    wrapped = linear_util.wrap_init(fun, debug_info=debug_info)
-    jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(wrapped, avals)
-    return ClosedJaxpr(jaxpr, consts) if like is None or isinstance(like, ClosedJaxpr) else jaxpr
+    closed = _trace(fun, avals, debug_info)
+    return closed if like is None or isinstance(like, ClosedJaxpr) else closed.jaxpr
+
+
+def traced_so_far(values: Sequence[Any]) -> tuple[list[JaxprEqn], list[Any]]:
+    """The equations of the `jit` or loop body that is being traced, and each value's variable.
+
+    A value that it does not hold has `None`. Only warnings depend on this, so where JAX has moved
+    these internals, nothing has been traced.
+    """
+    try:
+        trace: Any = core.trace_ctx.trace
+        while isinstance(trace, batching.BatchTrace):
+            values = [trace.to_batch_info(x)[0] for x in values]
+            trace = trace.parent_trace
+        variables = [x.val if getattr(x, "_trace", None) is trace else None for x in values]
+        return trace.frame.get_eqns(), variables
+    except AttributeError:  # Also where ops run at once, as there is no frame.
+        return [], [None] * len(values)
 
 
 def open_body(body: Body) -> tuple[Jaxpr, Sequence[Any]]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jmp_rewrite._loss_scaling import schedule, skip
+from jmp_rewrite._loss_scaling import schedule, skip, unscaled
 from jmp_rewrite._loss_scaling.schedule import DynamicLossScale
 from jmp_rewrite._loss_scaling.state import LossScaleState, find_states
 
@@ -30,7 +30,8 @@ def with_loss_scaling(
     """Wraps `optimizer` to skip steps that overflow, and to keep the scale that `scaled` uses.
 
     The result takes true gradients. If any is not finite, it returns zero updates and leaves the
-    state of `optimizer` bit-identical. It then adjusts the scale.
+    state of `optimizer` bit-identical. It then adjusts the scale. It warns if, in the same `jit`,
+    its gradients come from float16 products with no `scaled` around them.
 
     Example:
       >>> optimizer = with_loss_scaling(optax.sgd(0.1))
@@ -49,6 +50,7 @@ def with_loss_scaling(
     """
     inner = _with_extra_args(optimizer)
     settings = schedule.as_settings(loss_scale)
+    warned: set[str] = set()
 
     def init(params: optax.Params) -> LossScaleState:
         inner_state = inner.init(jax.tree.map(_as_differentiable, params))
@@ -67,6 +69,7 @@ def with_loss_scaling(
                 f"Found no loss scale in this {type(state).__name__}. Pass the state from `init` "
                 "of the optimizer that with_loss_scaling returned, not of the one that it wraps."
             )
+        unscaled.check(updates, state.loss_scale, settings, warned)
         grads = jax.tree.map(lambda g: _float_zeros(g) if _is_float0(g) else g, updates)
         finite = skip.all_finite(grads, axis_name)
         steps, inner_state = _update_in_range(inner, grads, state.inner_state, params, extra_args)
