@@ -51,6 +51,55 @@ def test_shapes_are_enough_and_shardings_are_kept():
         assert (kernel.dtype, kernel.sharding, bias.dtype) == ("bfloat16", sharding, "float32")
 
 
+def lookup(table, w, factor=1.0):
+    return (table[jnp.arange(8)] / factor) @ w
+
+
+@pytest.mark.parametrize("factor", [1e5, 1e-8])
+@pytest.mark.parametrize("array", [jnp.asarray, np.asarray])
+def test_an_array_that_half_cannot_hold_stays_float32(factor, array):
+    dtype = "float16"
+    served = amp.autocast(lookup, dtype=dtype, half_inputs=True)
+    cast = amp.cast_inputs(served)
+    with pytest.warns(UserWarning, match=r"leaves args\[0\] in float32") as caught:
+        args, _ = (cast(array(X * factor), W, factor) for _ in range(2))
+    assert len(caught) == 1 and dtypes(args[:2]) == ("float32", dtype)
+    assert error(served(*args), X @ W) < TOLERANCE[dtype]
+
+
+@pytest.mark.filterwarnings("ignore:cast_inputs leaves")
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_no_value_becomes_infinite_and_one_that_was_is_no_obstacle(dtype, wrap):
+    lowest = X.at[0, 0].set(jnp.finfo("float32").min)
+    table, w = wrap(amp.cast_inputs(lookup, dtype=dtype))(lowest, W.at[0, 0].set(-jnp.inf))
+    assert jnp.isfinite(table).all() and w.dtype == dtype and w[0, 0] == -jnp.inf
+
+
+def test_tied_arrays_stay_tied():
+    f = lambda p, bias, *, head: jnp.tanh(jnp.tanh(X) @ p["a"] + bias[0]) @ p["b"] @ head
+    params, _, head = amp.cast_inputs(f, dtype="bf16")({"a": W, "b": W}, X, head=W)
+    assert params["a"] is params["b"] is head and head.dtype == "bfloat16"
+    params, bias, head = amp.cast_inputs(f, dtype="bf16")({"a": W, "b": W}, W, head=W)
+    assert params["a"] is params["b"] is bias is head is W
+
+
+def test_a_shared_nnx_variable_stays_shared():
+    from flax import nnx
+
+    model = nnx.Sequential(*(nnx.Linear(16, 16, rngs=nnx.Rngs(0)) for _ in range(2)))
+    model.layers[1].kernel = model.layers[0].kernel
+    (half,) = amp.cast_inputs(lambda model: model(X), dtype="bf16")(model)
+    assert half.layers[0].kernel is half.layers[1].kernel
+    assert (half.layers[0].kernel.dtype, model.layers[0].kernel.dtype) == ("bfloat16", "float32")
+
+
+def test_keyword_arguments_come_last_in_the_order_given():
+    f = lambda x, *, w, b, train: jnp.tanh(x) @ w + (b if train else 0)
+    x, w, train, b = amp.cast_inputs(f, dtype="bf16")(X, w=W, train=True, b=W[0])
+    assert x is X and train is True and dtypes((w, b)) == ("bfloat16", "float32")
+
+
 TOKENS = normal(2, 2, 6, 32)
 
 

@@ -28,6 +28,12 @@ def is_transposed(name_stack: Any) -> bool:
     )
 
 
+def derivatives(name_stack: Any) -> list[str]:
+    """Each "jvp" and "transpose" that made the equation, outermost first."""
+    transforms = (e.name for e in name_stack.stack if isinstance(e, source_info_util.Transform))
+    return [name for name in transforms if name in ("jvp", "transpose")]
+
+
 def user_frames(traceback: Any) -> Iterator[tuple[str, int]]:
     """The file and line of each frame outside JAX and the standard library, innermost first."""
     return ((f.file_name, f.start_line) for f in source_info_util.user_frames(traceback))

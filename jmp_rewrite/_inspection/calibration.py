@@ -5,8 +5,8 @@ simulation, in which each rounding can be switched off, finds the ops that cause
 """
 
 import dataclasses
+import functools
 import math
-import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,15 +15,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jmp_rewrite._inspection import display
 from jmp_rewrite._inspection.errors import all_finite, output_error
 from jmp_rewrite._inspection.program import Subject, check_runnable, keeping
 from jmp_rewrite._inspection.ranges import RangeMeter
 from jmp_rewrite._inspection.simulation import Sample, Simulation
+from jmp_rewrite._inspection.walk import Visit, half_flop_fraction
+from jmp_rewrite._ir.ops import OPS, Family
 from jmp_rewrite._policy import Policy
 
 # For data that it has not seen: how far values may grow, and the shares of `rtol` to aim at.
 _HEADROOM = 4
 _MARGINS = (0.7, 0.35, 0.1)
+_MOST_BLAMED = 5
+_PRODUCTS = {name for name, op in OPS.items() if op.family is Family.PRODUCT}
+
+_progress = functools.partial(display.progress, "calibrate")
 
 
 class _Group(NamedTuple):
@@ -32,6 +39,11 @@ class _Group(NamedTuple):
     example: Sequence[Any]
     arguments: list[list[Any]]
     expected: list[list[Any]]
+
+
+class _Blamed(NamedTuple):
+    visit: Visit
+    error: float  # With no other op rounding.
 
 
 def calibrate(
@@ -43,6 +55,8 @@ def calibrate(
     rtol: float = 1e-2,
 ) -> Policy:
     """Finds a policy that keeps `fun` near float32, with as few FLOPs as it can in float32.
+
+    Progress goes to stderr, and ends with the error and the share of FLOPs that is left in half.
 
         >>> import jax.numpy as jnp, jmp_rewrite as amp
         >>> f = lambda x, y: (x @ x, y @ y)
@@ -59,7 +73,8 @@ def calibrate(
             largest share of wrong elements in an integer or boolean output.
 
     Raises:
-        ValueError: If float32 is not finite, or no product can be half within `rtol`.
+        ValueError: If float32 is not finite, or no product can be half within `rtol`. It then
+            names the products that cause the most error.
     """
     subject = Subject.of(fun, dtype, policy)
     if not 0 < rtol < math.inf:
@@ -69,16 +84,28 @@ def calibrate(
     _progress(f"{len(out_of_range)} ops are out of range or near it")
     error = _real_error(subject.with_policy(policy), groups)
     if error > rtol and policy.dtype == "float8":
-        policy, error = _search(subject, policy, groups, rtol, error, float8=True)
+        policy, error, _ = _search(subject, policy, groups, rtol, error, float8=True)
     if error > rtol:
-        policy, error = _search(subject, policy, groups, rtol, error)
-    if error > rtol:
-        raise ValueError(
-            f"Cannot meet the tolerance rtol={rtol:g} with any product in {policy.dtype}: the "
-            f"error was {error:.1e} at the last try. Raise rtol, or leave this in float32."
-        )
-    _progress(f"done: {len(policy.keep_float32 + policy.keep_bfloat16)} entries, error {error:.1e}")
+        policy, error, blamed = _search(subject, policy, groups, rtol, error)
+        if error > rtol:
+            raise ValueError(_only_float32(policy, rtol, error, blamed))
+    share = half_flop_fraction(subject.with_policy(policy).look(groups[0].example, {})[2])
+    entries = len(policy.keep_float32 + policy.keep_bfloat16)
+    _progress(f"done: {entries} entries, error {error:.1e}, {share:.1%} of product FLOPs in half")
     return policy
+
+
+def _only_float32(policy: Policy, rtol: float, error: float, blamed: Sequence[_Blamed]) -> str:
+    products = [op for op in blamed if op.visit.site.op in _PRODUCTS] or blamed
+    worst = sorted(products, key=lambda op: -op.error)[:_MOST_BLAMED]
+    lines = [f"\n  {op.error:.1e}  {op.visit.path} at {op.visit.source}" for op in worst]
+    more = f"\n  ... and {len(products) - len(worst)} more" * (len(products) > len(worst))
+    return (
+        f"Cannot meet the tolerance rtol={rtol:g} with any product in {policy.dtype}: the error "
+        f"was {error:.1e} at the last try. Raise rtol, or leave this in float32."
+        + f" Most to blame, with the error that each causes alone:{''.join(lines)}{more}"
+        * bool(lines)
+    )
 
 
 def _measure_ranges(
@@ -140,7 +167,7 @@ def _search(
     rtol: float,
     error: float,
     float8: bool = False,
-) -> tuple[Policy, float]:
+) -> tuple[Policy, float, list[_Blamed]]:
     """Moves ops to float32, or with `float8`, products from that to bfloat16."""
     samples = []
     for group in groups:
@@ -166,10 +193,4 @@ def _search(
             break
         if (error := _real_error(subject.with_policy(policy), groups)) <= rtol:
             break
-    return policy, error
-
-
-def _progress(message: str, transient: bool = False) -> None:
-    if not transient or sys.stderr.isatty():
-        end = "\r" if transient else "\n"
-        print(f"calibrate: {message}".ljust(48 * sys.stderr.isatty()), end=end, file=sys.stderr)
+    return policy, error, [_Blamed(simulation.visits[p], math.sqrt(blame[p])) for p in flops]

@@ -45,7 +45,7 @@ class Comparison(display.Displayed):
     def _blocks(self) -> list[str | Table]:
         runs = {"float32": self.float32, self.policy.dtype: self.mixed}
         rows = [
-            [name, f"{run.seconds * 1e3:.3g} ms", f"{run.peak_bytes / 2**20:,.1f} MiB"]
+            [name, display.duration(run.seconds), f"{run.peak_bytes / 2**20:,.1f} MiB"]
             if run.seconds and run.peak_bytes is not None
             else [name, "-", "does not fit in memory"]
             for name, run in runs.items()

@@ -8,18 +8,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jmp_rewrite._inspection import display
+from jmp_rewrite._inspection import display, iterations
+from jmp_rewrite._inspection.advice import advise
 from jmp_rewrite._inspection.display import Table
-from jmp_rewrite._inspection.errors import all_finite, output_error
-from jmp_rewrite._inspection.program import Subject, check_runnable
-from jmp_rewrite._inspection.ranges import Range, RangeMeter
-from jmp_rewrite._inspection.simulation import Sample, Simulation
+from jmp_rewrite._inspection.program import Subject
+from jmp_rewrite._inspection.ranges import Range
+from jmp_rewrite._inspection.trial import Trial
 from jmp_rewrite._policy import Policy, half_dtype
 
 _ROWS = 5
-_SCALE_HEADROOM = 4
-_LARGE_ERROR = 4  # In units of the half dtype's epsilon. Ordinary layers stay below it.
-_MAX_SCALE_EXPONENT = 32  # The default ceiling of `DynamicLossScale`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +33,8 @@ class Value:
     headroom: float  # The factor by which it could grow. Below one, it overflows.
     underflow: float  # The share of nonzero elements that round to zero.
     rounding_error: float  # Of storing it, relative to its norm.
+    # Its index in each scan around it, where it first overflows, or else where it is largest.
+    iteration: tuple[int, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -48,11 +47,7 @@ class Diagnosis(display.Displayed):
     keep_float32: tuple[str, ...]  # The entries that mend every forward overflow, or the harm.
     loss_scale: float | None  # The one to use, if it would help.
     advice: str
-
-    @property
-    def overflows(self) -> list[Value]:
-        """The values whose float32 magnitude is beyond half's range, in program order."""
-        return [value for value in self.values if value.headroom < 1]
+    overflows: list[Value]  # The values beyond half's range, in the order in which they get there.
 
     def to_records(self) -> list[dict[str, Any]]:
         """The values as plain dicts, for JSON or a data frame."""
@@ -68,9 +63,11 @@ class Diagnosis(display.Displayed):
         outputs = "are not finite" if math.isinf(self.error) else f"differ by {self.error:.1e}"
         lines = [f"{self.policy.dtype}: outputs {outputs}; {len(self.values)} values in half."]
         for first in self.overflows[:1]:
+            where = f"{first.role} of {first.path}{iterations.phrase(first.iteration)}"
+            limit = float(jnp.finfo(first.dtype).max)
             lines.append(
-                f"First overflow: {first.role} of {first.path} reaches {first.max_abs:.3g}, and the"
-                f" limit is {float(jnp.finfo(first.dtype).max):.5g}.\n  at {first.source}"
+                f"First overflow: {where}. It reaches {first.max_abs:.3g}, and the limit is "
+                f"{limit:.5g}.\n  at {first.source}"
             )
         lines.append(self.advice)
         tightest = sorted(self.values, key=lambda value: value.headroom)
@@ -95,7 +92,8 @@ def diagnose(
 
     `fun` is float32 code, or a function that calls `autocast`, whose arguments are the defaults.
     Pass `jax.grad(autocast(loss))` or a whole train step to cover the backward pass, and to learn
-    whether a loss scale can help.
+    whether a loss scale can help. Advice is tried before it is given, the cheapest first. Progress
+    goes to stderr.
 
     Returns:
         A function of `fun`'s arguments that gives the diagnosis.
@@ -103,72 +101,20 @@ def diagnose(
     subject = Subject.of(fun, dtype, policy)
 
     def run(*args: Any, **kwargs: Any) -> Diagnosis:
-        found, program, graph = subject.look(args, kwargs)
-        check_runnable(program, "diagnose")
-        inputs, meter = program.traced.inputs, RangeMeter(graph)
-        expected = found.reference(args, kwargs).compiled()(program.arguments)
-        error = output_error(found.trace(args, kwargs).compiled()(program.arguments), expected)
-        ranges = meter(inputs)
-        overflows = [r.rounding.visit for r in ranges if r.headroom < 1]
-        entries = tuple(dict.fromkeys(v.path for v in overflows if not v.site.backward))
-        loss_scale, advice = _advise(ranges, entries, lambda scale: meter(inputs, scale))
-        if not all_finite(expected):
-            advice = "The outputs are not finite in float32 either: mend that first."
-        elif ranges and not overflows and not loss_scale and _is_large(error, ranges):
-            entries, advice = _blame(Simulation([Sample(graph, inputs, expected)]), error)
-        values = [
-            _row(r) for r in ranges if r.rounding.first and not r.rounding.visit.site.recomputed
-        ]
-        return Diagnosis(program.policy, values, error, entries, loss_scale, advice)
+        trial = Trial.first(subject, args, kwargs)
+        error, ranges = trial.error(), trial.ranges
+        values = {i: _row(r) for i, r in enumerate(ranges) if _is_shown(r)}
+        when = lambda i: (*iterations.moment(ranges[i].rounding.scans, values[i].iteration), i)
+        overflows = [values[i] for i in sorted(values, key=when) if values[i].headroom < 1]
+        return Diagnosis(trial.policy, list(values.values()), error, *advise(trial), overflows)
 
     return run
 
 
-def _is_large(error: float, ranges: Sequence[Range]) -> bool:
-    return error > _LARGE_ERROR * max(float(jnp.finfo(r.rounding.dtype).eps) for r in ranges)
-
-
-def _blame(simulation: Simulation, error: float) -> tuple[tuple[str, ...], str]:
-    path, remaining = simulation.culprit()
-    visit = simulation.visits[path]
-    if remaining < error / 2:
-        return (path,), (
-            f"Nothing overflows, but rounding at {path} does the harm.\n  at {visit.source}\n"
-            f"Without it the error would be about {remaining:.1e}. Put that line inside "
-            f"full_precision(), or mend it with Policy(keep_float32={[path]})."
-        )
-    return (), (
-        f"Nothing overflows, and several roundings share the harm. The worst is at {path}.\n"
-        f"  at {visit.source}\nUse calibrate to find the fewest ops to keep in float32."
-    )
-
-
-def _advise(
-    ranges: Sequence[Range], entries: Sequence[str], rescaled: Callable[[float], list[Range]]
-) -> tuple[float | None, str]:
-    cotangents = [
-        r for r in ranges if r.rounding.cotangent and r.max_abs and not r.rounding.is_float8
-    ]
-    if entries:
-        advice = f"Mend it with Policy(keep_float32={list(entries)}), or with calibrate."
-        return None, ("No loss scale can help the forward pass. " if cotangents else "") + advice
-    if not cotangents:
-        return None, "Nothing overflows."
-    headroom = min(r.headroom for r in cotangents)
-    exponent = min(math.floor(math.log2(headroom / _SCALE_HEADROOM)), _MAX_SCALE_EXPONENT)
-    before = max(r.rounding_error for r in cotangents)
-    if before <= float(
-        jnp.finfo(cotangents[0].rounding.dtype).eps
-    ):  # Rounding in range stays below it.
-        return None, f"Nothing overflows, and no loss scale is needed. Up to 2**{exponent} is safe."
-    after = max(r.rounding_error for r in rescaled(2.0**exponent) if r.rounding.cotangent)
-    if after >= before / 2:
-        return None, "Gradients underflow, but span too wide a range for any loss scale: calibrate."
-    floor = ", which needs DynamicLossScale(min_scale=...)" if exponent < 0 else ""
-    return 2.0**exponent, (
-        f"Gradients {'overflow' if headroom < 1 else 'underflow'}. A loss scale of 2**{exponent}"
-        f" helps{floor}: their worst rounding error goes from {before:.1e} to {after:.1e}."
-    )
+def _is_shown(measured: Range) -> bool:
+    """Others repeat a value that is shown."""
+    rounding = measured.rounding
+    return rounding.first and (rounding.cotangent or not rounding.visit.site.recomputed)
 
 
 def _is_lossy(value: Value) -> bool:
@@ -190,6 +136,7 @@ def _row(measured: Range) -> Value:
         headroom=measured.headroom,
         underflow=measured.underflow,
         rounding_error=measured.rounding_error,
+        iteration=measured.iteration,
     )
 
 
@@ -198,7 +145,7 @@ def _table(title: str, values: Sequence[Value]) -> Table:
     rows = [
         [
             v.path,
-            v.role + (" (backward)" if v.backward else ""),
+            v.role + " (backward)" * v.backward + iterations.phrase(v.iteration, short=True),
             f"{v.max_abs:.3g}",
             f"{v.headroom:.3g}x",
             f"{v.underflow:.1%}",

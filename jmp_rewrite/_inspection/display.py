@@ -4,6 +4,7 @@ import dataclasses
 import html
 import os
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -39,9 +40,28 @@ class Displayed:
 
 
 def records(rows: Sequence[Any]) -> list[dict[str, Any]]:
-    plain = (bool, int, float, str, type(None))
-    fields = ({f.name: getattr(row, f.name) for f in dataclasses.fields(row)} for row in rows)
-    return [{k: v if isinstance(v, plain) else str(v) for k, v in row.items()} for row in fields]
+    return [{f.name: _plain(getattr(row, f.name)) for f in dataclasses.fields(row)} for row in rows]
+
+
+def _plain(x: Any) -> Any:
+    if isinstance(x, tuple):
+        return list(map(_plain, x))
+    return x if isinstance(x, bool | int | float | str | None) else str(x)
+
+
+def progress(tool: str, message: str, transient: bool = False) -> None:
+    """A line on stderr. A `transient` one is for terminals only, where the next replaces it."""
+    if not transient or sys.stderr.isatty():
+        line = f"{tool}: {message}".ljust(48 * sys.stderr.isatty())
+        print(line, end="\r" if transient else "\n", file=sys.stderr, flush=True)
+
+
+def duration(seconds: float) -> str:
+    """Three digits, in the largest unit that shows at least 1."""
+    for unit, size in (("s", 1), ("ms", 1e-3), ("us", 1e-6)):
+        if (count := float(f"{seconds / size:.3g}")) >= 1:
+            return f"{count:g} {unit}"
+    return f"{seconds * 1e9:.0f} ns"
 
 
 def layers(paths: Sequence[str], sources: Sequence[str], most: int) -> list[str]:

@@ -1,11 +1,13 @@
 """How far a function's outputs are from float32's."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+
+_CHUNK = 2**13  # Elements. A whole gradient in float64 would cost more than computing it.
 
 
 def output_error(actual: Sequence[Any], expected: Sequence[Any]) -> float:
@@ -15,15 +17,24 @@ def output_error(actual: Sequence[Any], expected: Sequence[Any]) -> float:
     distance = norm = wrong = 0.0
     for a, e in zip(actual, expected, strict=True):
         if jnp.issubdtype(e.dtype, jnp.inexact):
-            wide = np.asarray(e).astype(complex if jnp.iscomplexobj(e) else float)
-            with np.errstate(invalid="ignore"):
-                distance += np.sum(np.abs(np.asarray(a).astype(wide.dtype) - wide) ** 2)
-            norm += np.sum(np.abs(wide) ** 2)
+            for ours, theirs in zip(_wide_chunks(a), _wide_chunks(e), strict=True):
+                with np.errstate(invalid="ignore"):
+                    distance += _squares(ours - theirs)
+                norm += _squares(theirs)
         elif e.size and (jnp.issubdtype(e.dtype, jnp.integer) or e.dtype == bool):
             wrong = max(wrong, float(np.mean(np.asarray(a) != np.asarray(e))))
     if distance == 0:
         return wrong
     return max(wrong, math.sqrt(distance / norm)) if math.isfinite(distance) and norm else math.inf
+
+
+def _wide_chunks(x: Any) -> Iterator[np.ndarray]:
+    flat, wide = np.asarray(x).ravel(), complex if jnp.iscomplexobj(x) else float
+    return (flat[i : i + _CHUNK].astype(wide) for i in range(0, flat.size, _CHUNK))
+
+
+def _squares(x: np.ndarray) -> float:
+    return float(np.vdot(x, x).real)
 
 
 def all_finite(outputs: Sequence[Any]) -> bool:

@@ -10,18 +10,22 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import io_callback
 
+from jmp_rewrite import _compat
 from jmp_rewrite._compat import Kind
-from jmp_rewrite._inspection.walk import Visit
+from jmp_rewrite._inspection import iterations
+from jmp_rewrite._inspection.iterations import Iteration, Scan
+from jmp_rewrite._inspection.walk import Visit, walk
 from jmp_rewrite._ir import interpreter, ops
 from jmp_rewrite._ir.graph import FLOAT32, HALVES, Builder, Function, Graph, Node, Value
 from jmp_rewrite._ir.ops import OpClass
 from jmp_rewrite._kernels import float8
 
-# From a value, its rounding's setting and the half dtype, to the value that the program goes on
+# From a value, its rounding and its setting if it has one, to the value that the program goes on
 # with, and statistics.
-Probe = Callable[[Any, Any, np.dtype], tuple[Any, Any]]
+Probe = Callable[..., tuple[Any, Any]]
+Settings = Callable[[Iteration], Sequence[float]]  # One for each rounding.
+Recorder = Callable[[int, Iteration, Any], None]  # Takes a rounding's index and statistics.
 _DTYPE_PARAMS = ("new_dtype", "preferred_element_type", "dtype", "out_dtype")
 
 
@@ -31,8 +35,10 @@ class Rounding(NamedTuple):
     visit: Visit
     dtype: np.dtype
     operand: int | None
-    cotangent: bool  # A loss scale multiplies it.
+    cotangent: bool
     first: bool = True  # Otherwise an earlier op rounded it, and this product reads it.
+    scaled: bool = False  # A loss scale multiplies it, as it does not in an inner gradient.
+    scans: tuple[Scan, ...] = ()  # Those around it, outermost first.
 
     @property
     def saturates(self) -> bool:
@@ -46,13 +52,18 @@ class Rounding(NamedTuple):
 class Probed:
     """One compiled program for any settings, which it fetches from the host as it runs."""
 
-    def __init__(self, program: Graph, probe: Probe) -> None:
+    def __init__(self, program: Graph, probe: Probe, has_settings: bool = False) -> None:
         self.roundings: list[Rounding] = []
-        self.probe, self.settings = probe, np.zeros(0, np.float32)
-        self._record: Callable[[int, Any], None] = lambda index, statistics: None
-        graph = _Body(self).build(program, None, [False] * len(program.inputs))
+        self.probe, self.has_settings = probe, has_settings
+        self.has_scaled = False
+        self.loss_scale = 1.0  # That of the program's own `scaled`, once it has run.
+        # Otherwise no gradient is inside another, even if forward mode goes over one.
+        self.ends_in_reverse_mode = any(map(_is_in_last_transpose, walk(program)))
+        self._settings: Settings | None = None
+        self._record: Recorder | None = None
+        graph = _Body(self, ()).build(program, None, [False] * len(program.inputs))
 
-        @jax.jit
+        @functools.partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
         def widened(inputs: Sequence[Any]) -> list[Any]:
             pairs = zip(inputs, program.inputs, strict=True)
             return interpreter.run(graph, [x.astype(FLOAT32) if v.is_half else x for x, v in pairs])
@@ -62,48 +73,76 @@ class Probed:
     def __call__(
         self,
         inputs: Sequence[Any],
-        settings: Sequence[float],
-        record: Callable[[int, Any], None] = lambda index, statistics: None,
+        settings: Settings | None = None,
+        record: Recorder | None = None,
     ) -> list[Any]:
-        self.settings, self._record = np.asarray(settings, np.float32), record
+        self._settings, self._record = settings, record
         outputs = jax.block_until_ready(self._program(list(inputs)))
         jax.effects_barrier()
         return outputs
 
-    def report(self, indices: Sequence[int], statistics: Any) -> None:
-        for index, row in zip(indices, np.asarray(statistics, np.float64), strict=True):
-            self._record(index, row)
+    def fetch_settings(self, indices: Sequence[int], *iteration: Any) -> list[Any]:
+        """A scalar for each of these roundings.
+
+        Slices of one array would make each layer's kernels differ, and XLA compile them all.
+        """
+
+        def fetch(*iteration: Any) -> list[Any]:
+            assert self._settings is not None
+            given = self._settings(tuple(map(int, iteration)))
+            return [np.float32(given[index]) for index in indices]
+
+        shapes = [jax.ShapeDtypeStruct((), np.float32)] * len(indices)
+        # It is pure within a run, and an explicit mesh takes no `io_callback`.
+        return [dict(zip(indices, jax.pure_callback(fetch, shapes, *iteration), strict=True))]
+
+    def report(self, indices: Sequence[int], *operands: Any) -> list[Any]:
+        """Takes the statistics of these roundings, and then the iteration."""
+
+        def record(statistics: Sequence[Any], iteration: Sequence[Any]) -> None:
+            for index, found in zip(indices, statistics, strict=True):
+                if self._record and found is not None:
+                    self._record(index, tuple(map(int, iteration)), found)
+
+        if jax.tree.leaves(statistics := operands[: len(indices)]):
+            jax.debug.callback(record, statistics, operands[len(indices) :])
+        return []
+
+    def report_scale(self, scale: Any) -> list[Any]:
+        jax.debug.callback(lambda s: setattr(self, "loss_scale", float(np.max(s))), scale)
+        return []
+
+
+def _is_in_last_transpose(visit: Visit) -> bool:
+    names = visit.site.name_stack
+    return names is not None and _compat.derivatives(names)[:1] == ["transpose"]
 
 
 def rounded(x: Any, half: np.dtype) -> Any:
-    """`x.astype(half).astype(float32)`, in a form that XLA does not remove."""
-    if half.itemsize == 1:
-        return float8.rounded(x, half)
-    info = jnp.finfo(half)
-    normal = jax.lax.reduce_precision(x, info.nexp, info.nmant)
-    if info.nexp == 8:
-        return normal
-    step = float(info.smallest_subnormal)
-    return jnp.where(jnp.abs(x) < float(info.tiny), jnp.round(x / step) * step, normal)
+    """The float32 values that `half` holds of `x`."""
+    return float8.rounded(x, half) if half.itemsize == 1 else x.astype(half).astype(FLOAT32)
 
 
 class _Body:
     """The function, or the body of a loop, branch or `shard_map`. Other calls are inlined."""
 
-    def __init__(self, owner: Probed) -> None:
-        self.owner, self.builder = owner, Builder()
+    def __init__(self, owner: Probed, scans: tuple[Scan, ...]) -> None:
+        self.owner, self.builder, self.scans = owner, Builder(), scans
+        self._iteration = [Value(iterations.INDEX) for _ in scans]
         self._cotangents: set[Value] = set()
         self._rounded_for: dict[Value, str] = {}
-        self._settings: Value | None = None
-        self._statistics: dict[int, Value] = {}
+        self._settings: list[Value] = []  # All of them as one value, once a probe needs them.
+        self._indices: list[int] = []  # Of its roundings.
+        self._statistics: list[Value] = []
 
     def build(self, graph: Graph, caller: Visit | None, cotangents: Sequence[bool]) -> Graph:
+        """The result takes the graph's inputs, and then the index in each scan."""
         inputs = [Value(_wide_aval(v)) for v in graph.inputs]
         self._cotangents.update(v for v, flag in zip(inputs, cotangents, strict=True) if flag)
         outputs = self._inline(graph, inputs, caller)
-        report = functools.partial(_report, self.owner, list(self._statistics))
-        self.builder.add(Function("report", report), list(self._statistics.values()), [], None)
-        return Graph(inputs, self.builder.nodes, outputs)
+        report = Function("report", functools.partial(self.owner.report, self._indices))
+        self.builder.add(report, [*self._statistics, *self._iteration], [], None)
+        return Graph([*inputs, *self._iteration], self.builder.nodes, outputs)
 
     def _inline(self, graph: Graph, inputs: Sequence[Value], caller: Visit | None) -> list[Value]:
         def visit(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
@@ -117,13 +156,7 @@ class _Body:
         if node.call and node.call.kind not in (Kind.LOOP, Kind.REGION):
             return self._inline(node.bodies[0], operands, visit)
         if node.call:
-            bodies = [
-                _Body(self.owner).build(
-                    body, visit, [operands[i] in self._cotangents for i in b.operands]
-                )
-                for body, b in zip(node.bodies, node.call.branches, strict=True)
-            ]
-            results = self.builder.copy(node, operands, avals, bodies=bodies)
+            results = self._call(visit, operands, avals)
         elif visit.is_rewritten and (node.rounds or node.name == "quantize"):
             return [self._round_operand(visit, operands[0])]
         elif node.widens or (visit.note.added and node.name == "reduce_precision"):
@@ -135,13 +168,39 @@ class _Body:
             results = self.builder.add(as_traced, operands, avals, node.site)
         else:
             results = self._in_float32(visit, operands, avals)
-        if visit.computes_cotangents:
+        if node.name == "scale_cotangent" and not self.owner.has_scaled:
+            self.owner.has_scaled = True
+            self.builder.add(Function("report", self.owner.report_scale), operands[1:], [], None)
+        if self._makes_cotangents(visit, operands):
             self._cotangents.update(results)
         return results
 
+    def _call(self, visit: Visit, operands: list[Value], avals: Sequence[Any]) -> Sequence[Value]:
+        node, call = visit.node, visit.node.call
+        assert call is not None
+        scans = iterations.scans_inside(node, self.scans, len(self.owner.roundings))
+        bodies = [
+            _Body(self.owner, scans).build(
+                body, visit, [operands[i] in self._cotangents for i in branch.operands]
+            )
+            for body, branch in zip(node.bodies, call.branches, strict=True)
+        ]
+        if not scans:
+            return self.builder.copy(node, operands, avals, bodies=bodies)
+        numbered = Function(node.name, functools.partial(iterations.bind, node, bodies))
+        return self.builder.add(numbered, [*operands, *self._iteration], avals, node.site)
+
+    def _makes_cotangents(self, visit: Visit, operands: Sequence[Value]) -> bool:
+        """In a second derivative, the transpose of a recomputed op still has that one's site."""
+        if not visit.site.recomputed or visit.node.name == "optimization_barrier":
+            return visit.computes_cotangents
+        return not self._cotangents.isdisjoint(operands)
+
     def _round_operand(self, visit: Visit, value: Value) -> Value:
         operand = visit.note.operand
-        cotangent = visit.computes_cotangents and (operand is None or value in self._cotangents)
+        cotangent = self._makes_cotangents(visit, [value]) and (
+            operand is None or value in self._cotangents
+        )
         result = self._see(value, Rounding(visit, visit.node.outputs[0].dtype, operand, cotangent))
         self._rounded_for[result] = visit.path
         return result
@@ -158,10 +217,9 @@ class _Body:
         results = self.builder.copy(node, operands, avals, params={**node.params, **wide})
         if not visit.is_rewritten or node.op.op_class in (OpClass.CLEAR, None):
             return results
+        cotangent = self._makes_cotangents(visit, operands)
         return [
-            self._see(result, Rounding(visit, v.dtype, None, visit.computes_cotangents))
-            if v.is_half
-            else result
+            self._see(result, Rounding(visit, v.dtype, None, cotangent)) if v.is_half else result
             for v, result in zip(node.outputs, results, strict=True)
         ]
 
@@ -169,16 +227,22 @@ class _Body:
         if not value.size or (_is_exact(value, rounding.dtype) and not rounding.cotangent):
             return value
         owner, index = self.owner, len(self.owner.roundings)
+        is_outermost = _is_in_last_transpose(rounding.visit) or not owner.ends_in_reverse_mode
+        rounding = rounding._replace(scaled=rounding.cotangent and is_outermost, scans=self.scans)
         owner.roundings.append(rounding)
-        if self._settings is None:
-            fetch = Function("settings", functools.partial(_fetch_settings, owner))
-            (self._settings,) = self.builder.add(fetch, [], [None], None)
-        probe = Function(
-            "probe", lambda x, all: owner.probe(jnp.asarray(x), all[index], rounding.dtype)
+        self._indices.append(index)
+        if owner.has_settings and not self._settings:
+            fetch = Function("settings", functools.partial(owner.fetch_settings, self._indices))
+            self._settings += self.builder.add(fetch, self._iteration, [None], None)
+
+        def probe(x: Any, *settings: Any) -> Sequence[Any]:
+            return owner.probe(jnp.asarray(x), rounding, *(all[index] for all in settings))
+
+        operands, site = [value, *self._settings], rounding.visit.node.site
+        result, found = self.builder.add(
+            Function("probe", probe), operands, [value.aval, None], site
         )
-        result, self._statistics[index] = self.builder.add(
-            probe, [value, self._settings], [value.aval, None], rounding.visit.node.site
-        )
+        self._statistics.append(found)
         if rounding.cotangent:
             self._cotangents.add(result)
         return result
@@ -203,14 +267,3 @@ def _as_traced(node: Node, *operands: Any) -> list[Any]:
         rounded(x.astype(FLOAT32), v.dtype) if v.is_half else x
         for x, v in zip(results, node.outputs, strict=True)
     ]
-
-
-def _fetch_settings(owner: Probed) -> list[Any]:
-    shape = jax.ShapeDtypeStruct((len(owner.roundings),), np.float32)
-    return [io_callback(lambda: owner.settings, shape)]
-
-
-def _report(owner: Probed, indices: Sequence[int], *statistics: Any) -> list[Any]:
-    if statistics and statistics[0] is not None:
-        jax.debug.callback(functools.partial(owner.report, indices), jnp.stack(statistics))
-    return []

@@ -33,6 +33,12 @@ class Program(NamedTuple):
     def inputs(self, arguments: Sequence[Any]) -> list[Any]:
         return [*self.traced.inputs[: self.traced.closed_over], *arguments]
 
+    def with_derivatives(self) -> Graph:
+        """The graph of `Subject.look`, with name stacks that say which pass each op is in."""
+        jaxpr = self.traced.jaxpr
+        with marks.labelling(True):
+            return _expanded(_with_name_stacks(build.restore(jaxpr), build.build(jaxpr)))
+
     def compiled(self) -> Callable[[Sequence[Any]], list[Any]]:
         """A function of the flat arguments that keeps every rounding. XLA may skip some."""
         run = functools.partial(_compat.eval_jaxpr, self.traced.jaxpr)
@@ -124,6 +130,20 @@ def _is_a_model(graph: Graph) -> bool:
     located = list(paths.locate(graph))
     has_others = any(node.is_product and not node.note and not node.kept for node, _ in located)
     return has_others and not any(site.backward for _, site in located)
+
+
+@memoized
+def _with_name_stacks(labelled: Graph, as_traced: Graph) -> Graph:
+    """A label gives an op its place in the user's code, and hides the transformations since."""
+    twins = dict(zip(labelled.nodes, as_traced.nodes, strict=True))
+
+    def visit(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        twin = twins[node]
+        site = node.site and twin.site and node.site._replace(name_stack=twin.site.name_stack)
+        bodies = list(map(_with_name_stacks, node.bodies, twin.bodies))
+        return builder.copy(node, inputs, site=site, bodies=bodies)
+
+    return transform(labelled, visit)
 
 
 @memoized

@@ -2,16 +2,19 @@
 
 import bisect
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 
 from jmp_rewrite._inspection.errors import output_error
-from jmp_rewrite._inspection.probe import Probed, rounded
+from jmp_rewrite._inspection.iterations import Iteration
+from jmp_rewrite._inspection.probe import Probed, Rounding, rounded
 from jmp_rewrite._inspection.walk import Visit, walk
 from jmp_rewrite._ir.graph import Graph
 
 _MAX_RELEASES = 24
+_MOST = 0.75  # Of an error. Independent errors add as squares, so this is over half of it.
+_T = TypeVar("_T")
 
 
 class Sample(NamedTuple):
@@ -24,9 +27,9 @@ class Simulation:
     def __init__(self, samples: Sequence[Sample], only_float8: bool = False) -> None:
         """With `only_float8`, the other roundings are always on."""
         self._has_switch = lambda rounding: rounding.is_float8 or not only_float8
-        probe = lambda x, switch, half: (jnp.where(switch > 0, rounded(x, half), x), None)
         self._samples = samples
-        self._probed = {p: Probed(p, probe) for p in dict.fromkeys(s.program for s in samples)}
+        programs = dict.fromkeys(sample.program for sample in samples)
+        self._probed = {p: Probed(p, _round, has_settings=True) for p in programs}
         self.visits: dict[str, Visit] = {}
         for probed in self._probed.values():
             for visit in (r.visit for r in probed.roundings if self._has_switch(r)):
@@ -36,13 +39,25 @@ class Simulation:
             if visit.path in self.flops:
                 self.flops[visit.path] = max(self.flops[visit.path], visit.flops)
 
-    def error(self, rounding: Collection[str], samples: Sequence[Sample] = ()) -> float:
+    def error(
+        self,
+        rounding: Collection[str],
+        samples: Sequence[Sample] = (),
+        *,
+        loss_scale: float = 1,
+        during: Callable[[Iteration], bool] = lambda iteration: True,
+    ) -> float:
+        """With the ops at these paths rounding, and cotangents `loss_scale` times larger."""
+
         def run(sample: Sample) -> float:
             probed = self._probed[sample.program]
-            switches = [
-                r.visit.path in rounding or not self._has_switch(r) for r in probed.roundings
+            scales = [
+                (loss_scale if r.scaled else 1)
+                * (r.visit.path in rounding or not self._has_switch(r))
+                for r in probed.roundings
             ]
-            return output_error(probed(sample.inputs, switches), sample.expected)
+            settings = lambda iteration: scales if during(iteration) else [0] * len(scales)
+            return output_error(probed(sample.inputs, settings), sample.expected)
 
         return max(map(run, samples or self._samples))
 
@@ -63,13 +78,29 @@ class Simulation:
                 progress(len(blame))
         return blame
 
-    def culprit(self) -> tuple[str, float]:
-        """The op whose rounding does the most harm, by bisection, and the error that it leaves."""
-        group = list(self.flops)
-        while len(group) > 1:
-            halves = group[: len(group) // 2], group[len(group) // 2 :]
-            group = max(halves, key=lambda half: self.error(set(half)))
-        return group[0], self.error(self.flops.keys() - group)
+    def culprit(self, error: float, loss_scale: float) -> str | None:
+        """The op whose rounding causes most of `error`, if one does."""
+        error_of = lambda paths: self.error(set(paths), loss_scale=loss_scale)
+        return _cause_of_most(list(self.flops), error_of, error)
+
+    def worst_iteration(self, path: str, loss_scale: float) -> Iteration:
+        """The one in which the op's rounding does most of its harm, if there is one."""
+        roundings = (r for probed in self._probed.values() for r in probed.roundings)
+        if not (scans := next(r.scans for r in roundings if r.visit.path == path)):
+            return ()
+
+        def error_of(indices: Sequence[int]) -> float:
+            depth = len(found)
+            during = lambda at: len(at) > depth and at[:depth] == found and at[depth] in indices
+            return self.error({path}, loss_scale=loss_scale, during=during)
+
+        found: Iteration = ()
+        error = self.error({path}, loss_scale=loss_scale)
+        for scan in scans:
+            if (index := _cause_of_most(range(scan.length), error_of, error)) is None:
+                return ()
+            found += (index,)
+        return found
 
     def fewest_to_keep(self, ranked: Sequence[str], target: float) -> list[str]:
         def suffices(kept: Collection[str]) -> bool:
@@ -82,3 +113,23 @@ class Simulation:
             if suffices(kept - {path}):
                 kept.remove(path)
         return [path for path in self.flops if path in kept]
+
+
+def _round(x: Any, rounding: Rounding, scale: Any) -> tuple[Any, None]:
+    """Rounds `x` as if it were `scale` times larger, or with a scale of zero, not at all."""
+    given = x * scale if rounding.scaled else x
+    if rounding.saturates and not rounding.is_float8:
+        limit = float(jnp.finfo(rounding.dtype).max)
+        given = jnp.where(jnp.isfinite(given), jnp.clip(given, -limit, limit), given)
+    stored = rounded(given, rounding.dtype)
+    return jnp.where(scale > 0, stored / scale if rounding.scaled else stored, x), None
+
+
+def _cause_of_most(
+    items: Sequence[_T], error_of: Callable[[Sequence[_T]], float], error: float
+) -> _T | None:
+    """Bisects, and gives up as soon as neither half causes most of `error`."""
+    while len(items) > 1:
+        halves = items[: len(items) // 2], items[len(items) // 2 :]
+        items = next((half for half in halves if error_of(half) >= _MOST * error), ())
+    return next(iter(items), None)

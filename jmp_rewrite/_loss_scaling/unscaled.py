@@ -90,7 +90,7 @@ def _is_product(eqn: JaxprEqn) -> bool:
 
 
 def _reads(eqn: JaxprEqn, dtype: str) -> bool:
-    return any(atom.aval.dtype == dtype for atom in eqn.invars)  # type: ignore[union-attr]
+    return any(getattr(atom.aval, "dtype", None) == dtype for atom in eqn.invars)
 
 
 def _is_number(atom: Any, number: float) -> bool:

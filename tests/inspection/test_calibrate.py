@@ -37,7 +37,7 @@ def equinox_model():
 def test_one_of_identical_layers_is_kept_at_any_batch_size(build, capsys):
     f, model = build()
     policy = amp.calibrate(f, iter([(model, X)]), dtype="f16")
-    assert "calibrate:" in capsys.readouterr().err
+    assert "66.7% of product FLOPs in half" in capsys.readouterr().err
     half = amp.autocast(f, policy=amp.Policy.from_json(policy.to_json()))
     for x in (normal(2, 1, 12), normal(3, 33, 12)):
         assert products(lambda x: half(model, x), x) == ["float16", "float32", "float16"]
@@ -90,6 +90,21 @@ def test_it_finds_a_cancellation_in_a_few_compilations(caplog):
 def test_weights_that_underflow_are_kept():
     f = lambda x: jnp.tanh((x @ W) @ (W * 1e-8) * 1e8)
     assert amp.calibrate(f, [(X,)], dtype="f16").keep_float32 == ("/dot_general:1",)
+
+
+def test_where_only_float32_will_do_it_names_the_products_to_blame():
+    def f(x):
+        h = jnp.tanh(x @ W)
+        return (h + 100) @ W - 100 * W.sum(0)
+
+    with pytest.raises(ValueError, match="Cannot meet the tolerance") as raised:
+        amp.calibrate(f, [(X,)], dtype="bf16", rtol=1e-5)
+    rows = [line.split() for line in str(raised.value).splitlines()[1:]]
+    assert [(path, source) for _, path, _, source in rows] == [
+        ("/dot_general:1", f"{__file__}:{f.__code__.co_firstlineno + 2}"),
+        ("/dot_general:0", f"{__file__}:{f.__code__.co_firstlineno + 1}"),
+    ]
+    assert float(rows[0][0]) > 10 * float(rows[1][0]) > 1e-4
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,15 @@ import pytest
 from helpers import error, normal
 
 import jmp_rewrite as amp
+from jmp_rewrite._inspection import comparison
 
 W, X = normal(0, 64, 64) / 8, normal(1, 64, 64)
 loss = lambda w, x: jnp.sum(jnp.tanh(x @ w) @ w)
+
+
+@pytest.fixture(autouse=True)
+def short_rounds(monkeypatch):
+    monkeypatch.setattr(comparison, "_SECONDS_PER_ROUND", 0.002)
 
 
 def test_it_measures_both_programs_and_donates_nothing():
@@ -41,3 +47,12 @@ def test_it_reports_the_rest_if_float32_does_not_fit(monkeypatch):
 def test_it_needs_a_half_dtype():
     with pytest.raises(ValueError, match="Pass dtype="):
         amp.compare(loss)(W, X)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "text"),
+    [(2.51, "2.51 s"), (0.9999, "1 s"), (1234, "1230 s"), (0.251, "251 ms"), (2.5e-5, "25 us")],
+)
+def test_times_are_printed_in_a_unit_that_fits(seconds, text):
+    run = comparison.Run(seconds, 2**20)
+    assert f" {text} " in str(comparison.Comparison(amp.Policy(dtype="bf16"), "cpu", run, run, 0.1))

@@ -1,0 +1,204 @@
+"""What mends a function. Each remedy is tried before it is given, the cheapest first.
+
+A forward overflow can only be kept in float32. After that a loss scale costs nothing, and only what
+it leaves is blamed on roundings, which cost FLOPs to keep.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from jmp_rewrite._inspection import iterations
+from jmp_rewrite._inspection.errors import all_finite
+from jmp_rewrite._inspection.program import keeping
+from jmp_rewrite._inspection.ranges import Range
+from jmp_rewrite._inspection.trial import Trial, progress
+from jmp_rewrite._loss_scaling import DynamicLossScale
+
+_DEFAULTS = DynamicLossScale()
+_SCALE_HEADROOM = 4
+_LARGE_ERROR = 4  # In units of the half dtype's epsilon. Ordinary layers stay below it.
+# The most of the error that a remedy may leave, if it is free and if it is not.
+_LEFT_BY_A_SCALE, _LEFT_BY_FLOAT32 = 0.75, 0.5
+_MAX_ROUNDS = 3  # Keeping an op changes the plan, which may then store another value that is large.
+_MAX_LISTED = 6
+
+
+class Remedy(NamedTuple):
+    keep_float32: tuple[str, ...]
+    loss_scale: float | None
+    advice: str
+
+
+def advise(trial: Trial) -> Remedy:
+    if not all_finite(trial.expected):
+        return Remedy((), None, "The outputs are not finite in float32 either: mend that first.")
+    repair = _Repair(trial)
+    repair.keep_overflows()
+    if not repair.entries or repair.error > repair.large_error:
+        repair.scale_the_loss()
+    if repair.error > repair.large_error and repair.trial.ranges:
+        repair.keep_the_harm()
+    return Remedy(repair.entries, repair.loss_scale, "\n".join(repair.sentences))
+
+
+class _Repair:
+    """The remedies so far. Each is tried on top of the earlier ones."""
+
+    def __init__(self, trial: Trial) -> None:
+        self.trial, self.error = trial, trial.error()
+        self.entries: tuple[str, ...] = ()
+        self.factor = 1.0  # On the function's own loss scale.
+        self.loss_scale: float | None = None
+        self.sentences: list[str] = []
+        epsilons = (float(jnp.finfo(r.rounding.dtype).eps) for r in trial.ranges)
+        self.large_error = _LARGE_ERROR * max(epsilons, default=math.inf)
+
+    def keep_overflows(self) -> None:
+        ranges = self.trial.ranges
+        for _ in range(_MAX_ROUNDS):
+            overflows = (r for r in self.trial.ranges if r.headroom < 1 and not r.rounding.scaled)
+            if not (paths := [path for path in _paths(overflows) if path not in self.entries]):
+                break
+            self._adopt(paths, *self._try_keeping(paths))
+            if self.error <= self.large_error:
+                break
+        if not self.entries:
+            if all(r.headroom >= 1 for r in ranges):
+                self.sentences.append("Nothing overflows.")
+            return
+        is_inner = any(r.headroom < 1 and _is_in_inner_gradient(r) for r in ranges)
+        place = "a gradient inside a gradient" if is_inner else "the forward pass"
+        no_scale = f"No loss scale can help {place}. " * any(r.rounding.scaled for r in ranges)
+        verb = "Mend it with" if self.error <= self.large_error else "Start with"
+        self.sentences.append(f"{no_scale}{verb} {self._policy_and_result()}")
+
+    def scale_the_loss(self) -> None:
+        cotangents = [
+            r for r in self.trial.ranges if r.rounding.scaled and not r.rounding.is_float8
+        ]
+        if not any(r.max_abs for r in cotangents):
+            return
+        own = self.trial.loss_scale
+        room = min(r.headroom for r in cotangents) / _SCALE_HEADROOM
+        largest = 2.0 ** math.floor(math.log2(min(room * (own or 1), _DEFAULTS.max_scale)))
+        if not any(r.is_lossy for r in cotangents):
+            verdict = "The loss scale suffices" if own else "So far no loss scale is needed"
+            self.sentences.append(f"{verdict}. Up to {_power(largest)} is safe.")
+            return
+
+        simulation = self.trial.simulation
+        progress("simulating the roundings")
+        # The simulation may differ a little from the real run, which must not count as a gain.
+        before, self.error = self.error, min(self.error, simulation.error(simulation.flops))
+        default_fits = own is None and largest > _DEFAULTS.initial
+        for scale in [_DEFAULTS.initial] * default_fits + [largest]:
+            progress(f"trying a loss scale of {_power(scale)}")
+            if (error := self.trial.error(scale / (own or 1))) < _LEFT_BY_A_SCALE * self.error:
+                self.error, self.loss_scale, self.factor = error, scale, scale / (own or 1)
+                if error <= self.large_error:
+                    break
+
+        fault = "overflow" if any(r.headroom < 1 for r in cotangents) else "underflow"
+        if self.loss_scale is None:
+            self.error = before
+            self.sentences.append(
+                f"Some gradients {fault}, but a loss scale of {_power(largest)} does not lower "
+                "the error."
+            )
+        else:
+            self.sentences.append(
+                f"Gradients {fault}. A loss scale of {_power(self.loss_scale)} takes the error "
+                f"from {_number(before)} to {_number(self.error)}: "
+                f"{_how_to_scale(self.loss_scale, own)}."
+            )
+
+    def keep_the_harm(self) -> None:
+        trial, simulation = self.trial, self.trial.simulation
+        lossy = [r for r in trial.ranges if r.is_lossy and not r.rounding.scaled]
+        if any(map(_is_in_inner_gradient, lossy)):
+            self.sentences.append(
+                "A gradient inside the loss underflows, and no loss scale reaches that one."
+            )
+        out_of_range = lossy or (not self.loss_scale and any(r.is_lossy for r in trial.ranges))
+        if trial.policy.dtype == "float16" and out_of_range:
+            self._try_bfloat16()
+
+        progress("looking for the rounding that does the harm")
+        candidates: dict[tuple[str, ...], str] = {}
+        if lossy:
+            worst = max(lossy, key=lambda r: r.rounding_error).rounding.visit
+            candidates[_paths(lossy)] = (
+                f"Values underflow, and worst at {worst.path}.\n  at {worst.source}\nMend it with"
+            )
+        if path := simulation.culprit(self.error, self.factor):
+            where = path + iterations.phrase(simulation.worst_iteration(path, self.factor))
+            candidates[path,] = (
+                f"The harm is done by rounding at {where}.\n  at {simulation.visits[path].source}\n"
+                "Put that line inside full_precision(), or mend it with"
+            )
+        enough = _LEFT_BY_FLOAT32 * self.error
+        for paths in sorted(candidates, key=lambda paths: sum(simulation.flops[p] for p in paths)):
+            if simulation.error(simulation.flops.keys() - paths, loss_scale=self.factor) < enough:
+                mended, error = self._try_keeping(paths)
+                if error < enough:
+                    self._adopt(paths, mended, error)
+                    self.sentences.append(f"{candidates[paths]} {self._policy_and_result()}")
+                    return
+        self.sentences.append(
+            f"Several roundings share the error of {_number(self.error)}. If that is too much, "
+            "calibrate finds the fewest ops to keep in float32."
+        )
+
+    def _try_bfloat16(self) -> None:
+        progress("trying bfloat16")
+        error = self.trial.under(dataclasses.replace(self.trial.policy, dtype="bfloat16")).error()
+        if error < _LEFT_BY_FLOAT32 * self.error:
+            self.sentences.append(
+                f"If the device has bfloat16, use that: its error is {_number(error)}."
+            )
+
+    def _try_keeping(self, paths: Sequence[str]) -> tuple[Trial, float]:
+        progress(f"trying {paths[0] if len(paths) == 1 else f'{len(paths)} ops'} in float32")
+        mended = self.trial.under(keeping(self.trial.policy, paths))
+        return mended, mended.error(self.factor)
+
+    def _adopt(self, paths: Sequence[str], mended: Trial, error: float) -> None:
+        self.trial, self.error, self.entries = mended, error, (*self.entries, *paths)
+
+    def _policy_and_result(self) -> str:
+        listed = list(self.entries) if len(self.entries) <= _MAX_LISTED else None
+        return (
+            f"Policy(keep_float32={listed or 'diagnosis.keep_float32'}): the error is then "
+            f"{_number(self.error)}, with {self.trial.half_flop_fraction:.1%} of product FLOPs "
+            "in half."
+        )
+
+
+def _paths(ranges: Iterable[Range]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(r.rounding.visit.path for r in ranges))
+
+
+def _is_in_inner_gradient(measured: Range) -> bool:
+    return measured.rounding.cotangent and not measured.rounding.scaled
+
+
+def _how_to_scale(scale: float, own: float | None) -> str:
+    floor = f", min_scale={_power(scale)}" * (scale < _DEFAULTS.min_scale)
+    settings = f"DynamicLossScale(initial={_power(scale)}{floor})"
+    if own is not None:
+        return f"it is {own:g} now, and {settings} starts there"
+    if scale == _DEFAULTS.initial:
+        return "use with_loss_scaling(optimizer), whose default that is, and scaled"
+    return f"use with_loss_scaling(optimizer, {settings}) and scaled"
+
+
+def _power(scale: float) -> str:
+    return f"2**{round(math.log2(scale))}"
+
+
+def _number(error: float) -> str:
+    return f"{error:.1e}" if math.isfinite(error) else "not finite"
