@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from jmp_rewrite._inspection import iterations
 from jmp_rewrite._inspection.errors import all_finite
+from jmp_rewrite._inspection.probe import Pass
 from jmp_rewrite._inspection.program import keeping
 from jmp_rewrite._inspection.ranges import Range
 from jmp_rewrite._inspection.trial import Trial, progress
@@ -23,6 +24,7 @@ _SCALE_HEADROOM = 4
 _LARGE_ERROR = 4  # In units of the half dtype's epsilon. Ordinary layers stay below it.
 # The most of the error that a remedy may leave, if it is free and if it is not.
 _LEFT_BY_A_SCALE, _LEFT_BY_FLOAT32 = 0.75, 0.5
+_CLEAR_GAIN = 0.25
 _MAX_ROUNDS = 3  # Keeping an op changes the plan, which may then store another value that is large.
 _MAX_LISTED = 6
 
@@ -85,26 +87,27 @@ class _Repair:
         own = self.trial.loss_scale
         room = min(r.headroom for r in cotangents) / _SCALE_HEADROOM
         largest = 2.0 ** math.floor(math.log2(min(room * (own or 1), _DEFAULTS.max_scale)))
-        if not any(r.is_lossy for r in cotangents):
-            verdict = "The loss scale suffices" if own else "So far no loss scale is needed"
+        # Elements that are nothing beside their tensor's norm can still add up, as a softmax's do.
+        may_add_up = self.error > self.large_error and self.trial.policy.dtype == "float16"
+        if not may_add_up and not any(r.is_lossy for r in cotangents):
+            verdict = (
+                "The loss scale suffices"
+                if own
+                else "Gradients are in range: no loss scale is needed"
+            )
             self.sentences.append(f"{verdict}. Up to {_power(largest)} is safe.")
             return
 
-        simulation = self.trial.simulation
-        progress("simulating the roundings")
-        # The simulation may differ a little from the real run, which must not count as a gain.
-        before, self.error = self.error, min(self.error, simulation.error(simulation.flops))
-        default_fits = own is None and largest > _DEFAULTS.initial
+        before, default_fits = self.error, own is None and largest > _DEFAULTS.initial
         for scale in [_DEFAULTS.initial] * default_fits + [largest]:
             progress(f"trying a loss scale of {_power(scale)}")
-            if (error := self.trial.error(scale / (own or 1))) < _LEFT_BY_A_SCALE * self.error:
+            if scale != own and self._is_a_gain(error := self.trial.error(scale / (own or 1))):
                 self.error, self.loss_scale, self.factor = error, scale, scale / (own or 1)
                 if error <= self.large_error:
                     break
 
         fault = "overflow" if any(r.headroom < 1 for r in cotangents) else "underflow"
         if self.loss_scale is None:
-            self.error = before
             self.sentences.append(
                 f"Some gradients {fault}, but a loss scale of {_power(largest)} does not lower "
                 "the error."
@@ -153,6 +156,15 @@ class _Repair:
             "calibrate finds the fewest ops to keep in float32."
         )
 
+    def _is_a_gain(self, error: float) -> bool:
+        """The simulation differs a little from the real run, which must not count as one."""
+        if not error < _LEFT_BY_A_SCALE * self.error:
+            return False
+        if self.loss_scale or error < _CLEAR_GAIN * self.error < math.inf:
+            return True
+        simulation = self.trial.simulation
+        return error < _LEFT_BY_A_SCALE * simulation.error(simulation.flops)
+
     def _try_bfloat16(self) -> None:
         progress("trying bfloat16")
         error = self.trial.under(dataclasses.replace(self.trial.policy, dtype="bfloat16")).error()
@@ -183,7 +195,7 @@ def _paths(ranges: Iterable[Range]) -> tuple[str, ...]:
 
 
 def _is_in_inner_gradient(measured: Range) -> bool:
-    return measured.rounding.cotangent and not measured.rounding.scaled
+    return measured.rounding.belongs_to is Pass.INNER_BACKWARD
 
 
 def _how_to_scale(scale: float, own: float | None) -> str:

@@ -3,7 +3,9 @@
 Nothing is rounded unless the probe does it, so one overflow cannot poison what follows.
 """
 
+import enum
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -26,7 +28,17 @@ from jmp_rewrite._kernels import float8
 Probe = Callable[..., tuple[Any, Any]]
 Settings = Callable[[Iteration], Sequence[float]]  # One for each rounding.
 Recorder = Callable[[int, Iteration, Any], None]  # Takes a rounding's index and statistics.
+# By default XLA skips some roundings, and polishes machine code that here runs a few times only.
+COMPILER_OPTIONS = {"xla_allow_excess_precision": False, "xla_backend_optimization_level": 1}
 _DTYPE_PARAMS = ("new_dtype", "preferred_element_type", "dtype", "out_dtype")
+
+
+class Pass(enum.IntEnum):
+    """Which pass a value belongs to. One that is made from several belongs to the latest."""
+
+    FORWARD = 0
+    INNER_BACKWARD = 1  # Of a gradient inside the loss, which no loss scale reaches.
+    BACKWARD = 2
 
 
 class Rounding(NamedTuple):
@@ -35,10 +47,18 @@ class Rounding(NamedTuple):
     visit: Visit
     dtype: np.dtype
     operand: int | None
-    cotangent: bool
+    belongs_to: Pass
     first: bool = True  # Otherwise an earlier op rounded it, and this product reads it.
-    scaled: bool = False  # A loss scale multiplies it, as it does not in an inner gradient.
     scans: tuple[Scan, ...] = ()  # Those around it, outermost first.
+
+    @property
+    def cotangent(self) -> bool:
+        return self.belongs_to is not Pass.FORWARD
+
+    @property
+    def scaled(self) -> bool:
+        """Whether a loss scale multiplies it."""
+        return self.belongs_to is Pass.BACKWARD
 
     @property
     def saturates(self) -> bool:
@@ -61,9 +81,9 @@ class Probed:
         self.ends_in_reverse_mode = any(map(_is_in_last_transpose, walk(program)))
         self._settings: Settings | None = None
         self._record: Recorder | None = None
-        graph = _Body(self, ()).build(program, None, [False] * len(program.inputs))
+        graph = _Body(self, ()).build(program, None, [Pass.FORWARD] * len(program.inputs))
 
-        @functools.partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
+        @functools.partial(jax.jit, compiler_options=COMPILER_OPTIONS)
         def widened(inputs: Sequence[Any]) -> list[Any]:
             pairs = zip(inputs, program.inputs, strict=True)
             return interpreter.run(graph, [x.astype(FLOAT32) if v.is_half else x for x, v in pairs])
@@ -129,16 +149,16 @@ class _Body:
     def __init__(self, owner: Probed, scans: tuple[Scan, ...]) -> None:
         self.owner, self.builder, self.scans = owner, Builder(), scans
         self._iteration = [Value(iterations.INDEX) for _ in scans]
-        self._cotangents: set[Value] = set()
+        self._passes: dict[Value, Pass] = defaultdict(lambda: Pass.FORWARD)
         self._rounded_for: dict[Value, str] = {}
         self._settings: list[Value] = []  # All of them as one value, once a probe needs them.
         self._indices: list[int] = []  # Of its roundings.
         self._statistics: list[Value] = []
 
-    def build(self, graph: Graph, caller: Visit | None, cotangents: Sequence[bool]) -> Graph:
+    def build(self, graph: Graph, caller: Visit | None, passes: Sequence[Pass]) -> Graph:
         """The result takes the graph's inputs, and then the index in each scan."""
         inputs = [Value(_wide_aval(v)) for v in graph.inputs]
-        self._cotangents.update(v for v, flag in zip(inputs, cotangents, strict=True) if flag)
+        self._passes.update(zip(inputs, passes, strict=True))
         outputs = self._inline(graph, inputs, caller)
         report = Function("report", functools.partial(self.owner.report, self._indices))
         self.builder.add(report, [*self._statistics, *self._iteration], [], None)
@@ -171,8 +191,10 @@ class _Body:
         if node.name == "scale_cotangent" and not self.owner.has_scaled:
             self.owner.has_scaled = True
             self.builder.add(Function("report", self.owner.report_scale), operands[1:], [], None)
-        if self._makes_cotangents(visit, operands):
-            self._cotangents.update(results)
+        if node.name == "optimization_barrier":
+            self._passes.update(zip(results, [self._passes[v] for v in operands], strict=True))
+        else:
+            self._passes.update(dict.fromkeys(results, self._pass_of_results(visit, operands)))
         return results
 
     def _call(self, visit: Visit, operands: list[Value], avals: Sequence[Any]) -> Sequence[Value]:
@@ -181,7 +203,7 @@ class _Body:
         scans = iterations.scans_inside(node, self.scans, len(self.owner.roundings))
         bodies = [
             _Body(self.owner, scans).build(
-                body, visit, [operands[i] in self._cotangents for i in branch.operands]
+                body, visit, [self._passes[operands[i]] for i in branch.operands]
             )
             for body, branch in zip(node.bodies, call.branches, strict=True)
         ]
@@ -190,18 +212,25 @@ class _Body:
         numbered = Function(node.name, functools.partial(iterations.bind, node, bodies))
         return self.builder.add(numbered, [*operands, *self._iteration], avals, node.site)
 
-    def _makes_cotangents(self, visit: Visit, operands: Sequence[Value]) -> bool:
-        """In a second derivative, the transpose of a recomputed op still has that one's site."""
-        if not visit.site.recomputed or visit.node.name == "optimization_barrier":
-            return visit.computes_cotangents
-        return not self._cotangents.isdisjoint(operands)
+    def _pass_of_results(self, visit: Visit, operands: Sequence[Value]) -> Pass:
+        """Some ops of a backward pass only recompute, or move a saved value.
+
+        Their operands decide, as in a second derivative their transposes have the same sites.
+        """
+        node = visit.node
+        moves_half = node.op.family is ops.Family.MOVE and all(v.is_half for v in node.inputs)
+        if not visit.site.backward:
+            return Pass.FORWARD
+        if visit.site.recomputed or (moves_half and all(v.scalar is None for v in operands)):
+            return max((self._passes[v] for v in operands), default=Pass.FORWARD)
+        is_last = _is_in_last_transpose(visit) or not self.owner.ends_in_reverse_mode
+        return Pass.BACKWARD if is_last else Pass.INNER_BACKWARD
 
     def _round_operand(self, visit: Visit, value: Value) -> Value:
-        operand = visit.note.operand
-        cotangent = self._makes_cotangents(visit, [value]) and (
-            operand is None or value in self._cotangents
-        )
-        result = self._see(value, Rounding(visit, visit.node.outputs[0].dtype, operand, cotangent))
+        operand, dtype = visit.note.operand, visit.node.outputs[0].dtype
+        is_a_result = operand is None or not visit.site.backward
+        belongs_to = self._pass_of_results(visit, [value]) if is_a_result else self._passes[value]
+        result = self._see(value, Rounding(visit, dtype, operand, belongs_to))
         self._rounded_for[result] = visit.path
         return result
 
@@ -211,15 +240,15 @@ class _Body:
         node = visit.node
         for i, v in enumerate(node.inputs if visit.is_rewritten and node.is_product else ()):
             if v.is_half and self._rounded_for.get(operands[i]) != visit.path:
-                cotangent = operands[i] in self._cotangents
-                operands[i] = self._see(operands[i], Rounding(visit, v.dtype, i, cotangent, False))
+                read = Rounding(visit, v.dtype, i, self._passes[operands[i]], first=False)
+                operands[i] = self._see(operands[i], read)
         wide = {k: FLOAT32 for k in _DTYPE_PARAMS if (node.params.get(k) or FLOAT32) in HALVES}
         results = self.builder.copy(node, operands, avals, params={**node.params, **wide})
         if not visit.is_rewritten or node.op.op_class in (OpClass.CLEAR, None):
             return results
-        cotangent = self._makes_cotangents(visit, operands)
+        belongs_to = self._pass_of_results(visit, operands)
         return [
-            self._see(result, Rounding(visit, v.dtype, None, cotangent)) if v.is_half else result
+            self._see(result, Rounding(visit, v.dtype, None, belongs_to)) if v.is_half else result
             for v, result in zip(node.outputs, results, strict=True)
         ]
 
@@ -227,9 +256,7 @@ class _Body:
         if not value.size or (_is_exact(value, rounding.dtype) and not rounding.cotangent):
             return value
         owner, index = self.owner, len(self.owner.roundings)
-        is_outermost = _is_in_last_transpose(rounding.visit) or not owner.ends_in_reverse_mode
-        rounding = rounding._replace(scaled=rounding.cotangent and is_outermost, scans=self.scans)
-        owner.roundings.append(rounding)
+        owner.roundings.append(rounding._replace(scans=self.scans))
         self._indices.append(index)
         if owner.has_settings and not self._settings:
             fetch = Function("settings", functools.partial(owner.fetch_settings, self._indices))
@@ -243,8 +270,7 @@ class _Body:
             Function("probe", probe), operands, [value.aval, None], site
         )
         self._statistics.append(found)
-        if rounding.cotangent:
-            self._cotangents.add(result)
+        self._passes[result] = rounding.belongs_to
         return result
 
     def _wide_constant(self, value: Value) -> Value:

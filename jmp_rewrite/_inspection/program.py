@@ -13,6 +13,7 @@ from jmp_rewrite import _boundary, _compat, _switches
 from jmp_rewrite._autocast import Autocast, Inspection, inspection
 from jmp_rewrite._backward.tangent_map import tangent_map_p
 from jmp_rewrite._inspection import fusions
+from jmp_rewrite._inspection.probe import COMPILER_OPTIONS
 from jmp_rewrite._ir import build, marks, paths
 from jmp_rewrite._ir.graph import Builder, Function, Graph, Node, Value, memoized, transform
 from jmp_rewrite._kernels import attention, float8
@@ -40,9 +41,9 @@ class Program(NamedTuple):
             return _expanded(_with_name_stacks(build.restore(jaxpr), build.build(jaxpr)))
 
     def compiled(self) -> Callable[[Sequence[Any]], list[Any]]:
-        """A function of the flat arguments that keeps every rounding. XLA may skip some."""
+        """A function of the flat arguments that keeps every rounding."""
         run = functools.partial(_compat.eval_jaxpr, self.traced.jaxpr)
-        jitted = jax.jit(run, compiler_options={"xla_allow_excess_precision": False})
+        jitted = jax.jit(run, compiler_options=COMPILER_OPTIONS)
         return lambda arguments: jitted(*self.inputs(arguments))
 
 

@@ -26,19 +26,36 @@ def promised_error(diagnosis):
 
 
 def test_the_default_scale_comes_before_keeping_the_head(capsys):
-    """The logits' cotangent is too wide for any scale, but its small part does not matter."""
+    """What underflows of the logits' cotangent is nothing beside its norm, but it adds up."""
 
     def loss(w, head):
-        h = lax.scan(jax.checkpoint(lambda h, w: (h + jnp.tanh(h @ w), None)), X, w)[0]
-        return -1e-5 * jax.nn.log_softmax(h @ head)[:, 0].mean()
+        return -jax.nn.log_softmax(jnp.tanh(X @ w) @ head)[:, 0].mean() / 64
 
-    half, args = amp.autocast(loss, dtype="f16"), (LAYERS, normal(3, 12, 64, scale=0.3))
+    head = normal(3, 12, 8192, scale=0.1) + 3 * normal(4, 12, 1)
+    half, args = amp.autocast(loss, dtype="f16"), (W, head)
     found = amp.diagnose(jax.grad(half, (0, 1)))(*args)
     assert (found.loss_scale, found.keep_float32) == (2**15, ())
+    assert max(value.rounding_error for value in found.values) < jnp.finfo(jnp.float16).eps
     actual = as_planned(jax.grad(at_scale(half, 2**15), (0, 1)))(*args)
     actual = error(actual, jax.jit(jax.grad(loss, (0, 1)))(*args))
-    assert actual < found.error / 4 and actual == pytest.approx(promised_error(found), rel=0.3)
+    assert actual < found.error / 2 and actual == pytest.approx(promised_error(found), rel=0.3)
     assert "diagnose: trying a loss scale of 2**15" in capsys.readouterr().err
+
+
+def convolved(w):
+    kernel = 8 * jnp.stack([w] * 3, -1)
+    return lax.conv(jax.nn.gelu(lax.conv(X.T[None], kernel, (1,), "SAME")), kernel, (1,), "SAME")
+
+
+def scanned(w):
+    block = jax.checkpoint(lambda x, _: (x + jax.nn.softmax(x @ w @ x.T) @ x, None))
+    return lax.scan(block, X / 2, length=2)[0]
+
+
+@pytest.mark.parametrize("model", [convolved, scanned])
+def test_saved_values_do_not_limit_the_scale(model):
+    half = amp.autocast(lambda w: 1e-11 * jnp.sin(model(w) / 16).sum(), dtype="f16")
+    assert amp.diagnose(jax.grad(half))(W).loss_scale == 2**32
 
 
 def test_a_step_that_is_already_scaled_gets_the_whole_scale():
