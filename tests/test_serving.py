@@ -198,9 +198,10 @@ def test_an_adapter_trains_over_a_half_base_whose_gradient_is_half(stored):
 
     base = {"conv": normal(3, 8, 8, 3), "dense": W, "scale": W[0]}
     base = jax.tree.map(lambda x: x.astype(stored), base)
-    actual = jax.grad(amp.autocast(loss, dtype="bf16", half_inputs=True), (0, 1))(W, base)
+    half = amp.autocast(loss, dtype="bf16", half_inputs=True)
+    actual = as_planned(jax.grad(half, (0, 1)))(W, base)
     assert dtypes(actual) == dtypes((W, base))
-    expected = jax.grad(loss, (0, 1))(W, jax.tree.map(jnp.float32, base))
+    expected = jax.jit(jax.grad(loss, (0, 1)))(W, jax.tree.map(jnp.float32, base))
     assert error(actual, expected) < TOLERANCE["bfloat16"]
 
 
@@ -232,8 +233,9 @@ def test_a_loop_holds_its_weights_and_cache_in_half_and_its_sums_in_float32(loop
     outer = next(e for e in equations(half, *args) if e.primitive.name in ("scan", "while"))
     held = {(v.aval.shape, v.aval.dtype.name) for v in outer.invars if v.aval.dtype.kind == "f"}
     assert held == {((3, 16, 16), "float16"), ((3, 8, 16), "float16"), ((16,), "float32")}
-    assert error(as_planned(half)(*args), f(*args)) < TOLERANCE["float16"]
-    assert error(jax.jvp(half, args, args), jax.jvp(f, args, args)) < 2e-2
+    expected = jax.jit(lambda *a: jax.jvp(f, a, a))(*args)
+    assert error(as_planned(half)(*args), expected[0]) < TOLERANCE["float16"]
+    assert error(as_planned(lambda *a: jax.jvp(half, a, a))(*args), expected) < 2e-2
 
 
 @pytest.mark.parametrize("inner", [lambda f: f, jax.jit])

@@ -52,6 +52,7 @@ def scanned(w):
     return lax.scan(block, X / 2, length=2)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [convolved, scanned])
 def test_saved_values_do_not_limit_the_scale(model):
     half = amp.autocast(lambda w: 1e-11 * jnp.sin(model(w) / 16).sum(), dtype="f16")
@@ -81,6 +82,7 @@ PENALTIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PENALTIES)
 def test_a_scale_is_advised_only_for_the_gradient_that_it_reaches(name):
     build, policy = PENALTIES[name], amp.Policy(dtype="f16")
@@ -162,6 +164,7 @@ def test_it_names_the_layer_whose_rounding_does_the_harm():
     assert "66.7% of product FLOPs in half" in found.advice
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_a_sharded_step_gets_the_same_advice(axis_type):
     def loss(weights, x):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import error, normal, products
+from helpers import as_planned, error, normal, products
 
 import jmp_rewrite as amp
 
@@ -44,6 +44,7 @@ def test_one_of_identical_layers_is_kept_at_any_batch_size(build, capsys):
         assert error(half(model, x), f(model, x)) < 1e-2
 
 
+@pytest.mark.slow
 def test_the_policy_works_in_another_process():
     f = "lambda x: (x @ x) @ (x * 1024)"
     policy = amp.calibrate(eval(f), [(8 * jnp.eye(5),)], dtype="f16")
@@ -84,7 +85,8 @@ def test_it_finds_a_cancellation_in_a_few_compilations(caplog):
         policy = amp.calibrate(f, batches, dtype="bf16")
     assert caplog.text.count("Compiling") <= 6
     assert policy.keep_float32 == ("/dot_general:13",)
-    assert error(amp.autocast(f, policy=policy)(jnp.arange(30, 50)), f(jnp.arange(30, 50))) < 1e-2
+    unseen = jnp.arange(30, 50)
+    assert error(as_planned(amp.autocast(f, policy=policy))(unseen), jax.jit(f)(unseen)) < 1e-2
 
 
 def test_weights_that_underflow_are_kept():

@@ -6,7 +6,7 @@ import matplotlib
 import numpy as np
 import optax
 import pytest
-from helpers import HALVES, error, normal
+from helpers import HALVES, as_planned, error, normal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
@@ -55,7 +55,7 @@ def test_it_names_the_overflow_alone_and_its_entry_mends_it(call):
     assert (first.path, first.role, first.source) == ("/dot_general:1", "result", HOT_LINE)
     assert diagnosis.error == np.inf and "keep_float32=['/dot_general:1']" in str(diagnosis)
     policy = amp.Policy(dtype="f16", keep_float32=diagnosis.keep_float32)
-    assert error(amp.autocast(f, policy=policy)(X), f(X)) < 6e-3
+    assert error(as_planned(amp.autocast(f, policy=policy))(X), jax.jit(f)(X)) < 6e-3
 
 
 def test_the_entries_cover_products_that_read_the_overflow():
