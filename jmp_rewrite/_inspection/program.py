@@ -13,6 +13,7 @@ from jmp_rewrite import _boundary, _compat, _switches
 from jmp_rewrite._autocast import Autocast, Inspection, inspection
 from jmp_rewrite._backward.tangent_map import tangent_map_p
 from jmp_rewrite._inspection import fusions
+from jmp_rewrite._inspection.probe import COMPILER_OPTIONS
 from jmp_rewrite._ir import build, marks, paths
 from jmp_rewrite._ir.graph import Builder, Function, Graph, Node, Value, memoized, transform
 from jmp_rewrite._kernels import attention, float8
@@ -33,10 +34,16 @@ class Program(NamedTuple):
     def inputs(self, arguments: Sequence[Any]) -> list[Any]:
         return [*self.traced.inputs[: self.traced.closed_over], *arguments]
 
+    def with_derivatives(self) -> Graph:
+        """The graph of `Subject.look`, with name stacks that say which pass each op is in."""
+        jaxpr = self.traced.jaxpr
+        with marks.labelling(True):
+            return _expanded(_with_name_stacks(build.restore(jaxpr), build.build(jaxpr)))
+
     def compiled(self) -> Callable[[Sequence[Any]], list[Any]]:
-        """A function of the flat arguments that keeps every rounding. XLA may skip some."""
+        """A function of the flat arguments that keeps every rounding."""
         run = functools.partial(_compat.eval_jaxpr, self.traced.jaxpr)
-        jitted = jax.jit(run, compiler_options={"xla_allow_excess_precision": False})
+        jitted = jax.jit(run, compiler_options=COMPILER_OPTIONS)
         return lambda arguments: jitted(*self.inputs(arguments))
 
 
@@ -124,6 +131,20 @@ def _is_a_model(graph: Graph) -> bool:
     located = list(paths.locate(graph))
     has_others = any(node.is_product and not node.note and not node.kept for node, _ in located)
     return has_others and not any(site.backward for _, site in located)
+
+
+@memoized
+def _with_name_stacks(labelled: Graph, as_traced: Graph) -> Graph:
+    """A label gives an op its place in the user's code, and hides the transformations since."""
+    twins = dict(zip(labelled.nodes, as_traced.nodes, strict=True))
+
+    def visit(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        twin = twins[node]
+        site = node.site and twin.site and node.site._replace(name_stack=twin.site.name_stack)
+        bodies = list(map(_with_name_stacks, node.bodies, twin.bodies))
+        return builder.copy(node, inputs, site=site, bodies=bodies)
+
+    return transform(labelled, visit)
 
 
 @memoized
