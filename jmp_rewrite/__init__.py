@@ -12,6 +12,12 @@ from jmp_rewrite._loss_scaling import (
     scaled,
     with_loss_scaling,
 )
+from jmp_rewrite._optimizers import (
+    master_weights,
+    set_master_weights,
+    with_8bit_state,
+    with_master_weights,
+)
 from jmp_rewrite._policy import Policy
 from jmp_rewrite._switches import disable, enable, full_precision, policy_scope
 
@@ -30,8 +36,12 @@ __all__ = [
     "keep_if_finite",
     "l2_normalize",
     "loss_scale_state",
+    "master_weights",
     "policy_scope",
     "preferred_dtype",
     "scaled",
+    "set_master_weights",
+    "with_8bit_state",
     "with_loss_scaling",
+    "with_master_weights",
 ]

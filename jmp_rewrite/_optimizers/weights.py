@@ -1,0 +1,122 @@
+"""Reading and writing the float32 weights that parameters and their optimizer's state share."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jmp_rewrite._loss_scaling.state import is_nnx_variable
+from jmp_rewrite._optimizers import remainders
+from jmp_rewrite._optimizers.state import MasterWeightsState, find
+
+Params = TypeVar("Params")
+State = TypeVar("State")
+
+
+def master_weights(params: Params, opt_state: Any) -> Params:
+    """The float32 weights that `with_master_weights` is training, for a checkpoint or an export.
+
+    Args:
+      params: The parameters, from the same step as `opt_state`. Those that are not bfloat16 are
+        returned as they are.
+      opt_state: An Optax state, or a pytree that holds one, such as a Flax `TrainState` or an
+        `nnx.Optimizer`.
+    """
+    found = _remainders(params, opt_state)
+
+    def weight(name: str, param: Any) -> Any:
+        if name in found:
+            return remainders.join(param, found[name])
+        return param.astype(jnp.float32) if getattr(param, "dtype", None) == jnp.bfloat16 else param
+
+    return _map_named(weight, params)
+
+
+def set_master_weights(params: Params, opt_state: State, weights: Params) -> tuple[Params, State]:
+    """The inverse of `master_weights`. It starts a run from float32 weights with no bit lost.
+
+    Example:
+      >>> weights = jnp.array([1.001, 3.14159])
+      >>> params = weights.astype(jnp.bfloat16)
+      >>> opt_state = with_master_weights(optax.adam(1e-3)).init(params)
+      >>> params, opt_state = set_master_weights(params, opt_state, weights)
+      >>> print(params, master_weights(params, opt_state))
+      [1 3.14062] [1.001   3.14159]
+
+    Args:
+      params: The parameters, or their `jax.ShapeDtypeStruct`s. They give dtypes and shardings.
+      opt_state: Their optimizer's state, in any form that `master_weights` accepts.
+      weights: A pytree like `params`. With `bits=24` they are rounded to that.
+
+    Returns:
+      The parameters and the state to go on with. Use both: a cast breaks ties another way.
+    """
+    found, given = _remainders(params, opt_state), _by_name(weights)
+
+    def store(name: str, param: Any) -> Any:
+        if not hasattr(param, "dtype"):
+            return param
+        if name not in given or jnp.shape(given[name]) != param.shape:
+            has = f"shape {jnp.shape(given[name])}" if name in given else "nothing"
+            raise ValueError(
+                f"set_master_weights needs weights like the parameters, but {name!r} has shape "
+                f"{param.shape} in params and {has} in weights."
+            )
+        is_placed = not isinstance(param, jax.core.Tracer) and getattr(param, "committed", True)
+        weight = jax.device_put(
+            given[name], getattr(param, "sharding", None) if is_placed else None
+        )
+        if name not in found:
+            return weight.astype(param.dtype)
+        param, found[name] = remainders.split(weight, found[name].dtype)
+        return param
+
+    params = _map_named(store, params)
+    is_state = lambda node: isinstance(node, MasterWeightsState)
+    refill = lambda s: s._replace(remainders=_map_named(lambda n, _: found[n], s.remainders))
+    return params, jax.tree.map(
+        lambda x: refill(x) if is_state(x) else x, opt_state, is_leaf=is_state
+    )
+
+
+def _remainders(params: Any, opt_state: Any) -> dict[str, jax.Array]:
+    """The remainders by name, of one wrapper or of several under masks."""
+    states = find(MasterWeightsState, opt_state)
+    if not states:
+        raise ValueError(
+            f"Found no master weights in this {type(opt_state).__name__}. Wrap the optimizer, "
+            "`optimizer = with_master_weights(optimizer)`, and pass the state that its `init` or "
+            "`update` returns."
+        )
+    found, by_name = {}, _by_name(params)
+    for state in states:
+        for name, remainder in _by_name(state.remainders).items():
+            if name in found:
+                raise ValueError(
+                    f"Found two master weights for {name!r}. Pass the state of a single optimizer."
+                )
+            param: Any = by_name.get(name)
+            if getattr(param, "dtype", None) != jnp.bfloat16 or param.shape != remainder.shape:
+                raise ValueError(
+                    f"This state is for a bfloat16 parameter {name!r} of shape {remainder.shape}, "
+                    "and params has none. Pass the parameters that the optimizer's `update` gets."
+                )
+            found[name] = remainder
+    return found
+
+
+def _map_named(fun: Callable[[str, Any], Any], tree: Params) -> Params:
+    """Maps over names and leaves. An NNX model, its state and its pure dict give the same names."""
+
+    def visit(path: jax.tree_util.KeyPath, node: Any) -> Any:
+        name = jax.tree_util.keystr(path, simple=True, separator="/")
+        return jax.tree.map(lambda leaf: fun(name, leaf), node)
+
+    return jax.tree.map_with_path(visit, tree, is_leaf=is_nnx_variable)
+
+
+def _by_name(tree: Any) -> dict[str, Any]:
+    leaves: dict[str, Any] = {}
+    _map_named(leaves.setdefault, tree)
+    return leaves

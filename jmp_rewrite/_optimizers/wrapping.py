@@ -1,0 +1,124 @@
+"""What the wrappers share: the order that they go in, and a state that is born sharded."""
+
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jmp_rewrite._loss_scaling.state import LossScaleState
+from jmp_rewrite._optimizers.state import EightBitState, MasterWeightsState, find
+
+State = TypeVar("State")
+
+_OUTERMOST_FIRST: dict[type, str] = {
+    LossScaleState: "with_loss_scaling",
+    MasterWeightsState: "with_master_weights",
+    EightBitState: "with_8bit_state",
+}
+# Optax's wrappers that edit the updates of the optimizer inside them, or need them in half.
+_EDITING_WRAPPERS = {
+    "apply_if_finite",
+    "conditionally_transform",
+    "lookahead",
+    "mechanize",
+    "sam",
+    "schedule_free",
+}
+
+
+def with_extra_args(optimizer: Any, kind: type) -> optax.GradientTransformationExtraArgs:
+    """`optimizer`, ready to go inside the wrapper whose state is of type `kind`."""
+    if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
+        raise TypeError(
+            f"{_OUTERMOST_FIRST[kind]} needs an Optax optimizer, such as optax.adam(1e-3); got "
+            f"{optimizer!r}."
+        )
+    # MultiSteps takes extra arguments but its type does not say so, and Optax would drop them.
+    if isinstance(getattr(optimizer.update, "__self__", None), optax.MultiSteps):
+        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+    return optax.with_extra_args_support(optimizer)
+
+
+def check_order(inner_state: optax.OptState, kind: type) -> None:
+    """Refuses a wrapper inside that of `kind` that belongs outside it."""
+    outer = _OUTERMOST_FIRST[kind]
+    for other, inner in _OUTERMOST_FIRST.items():
+        if other is kind:
+            break
+        if find(other, inner_state):
+            raise ValueError(
+                f"{inner} is inside {outer}. Reorder them: {inner}({outer}(optimizer))."
+            )
+    if find(kind, inner_state):
+        raise ValueError(f"This optimizer already has {outer}. Apply it once.")
+
+
+def check_updates_are_final(caller: FrameType | None) -> None:
+    """Refuses an Optax transformation that goes on to edit the updates of `with_master_weights`.
+
+    That would train as plain bfloat16 does, in silence. Optax tells a transformation nothing of
+    what is around it, so this reads the call stack.
+    """
+    while caller and caller.f_globals.get("__name__", "").startswith("optax."):
+        name, local = caller.f_code.co_qualname.partition(".")[0], caller.f_locals.get
+        if name == "chain":
+            edits = local("fn") in local("update_fns", ())[:-1]
+        elif name == "named_chain":
+            edits = local("name") in dict(local("transforms", ())[:-1])
+        elif not (edits := name in _EDITING_WRAPPERS):
+            return  # Beyond a mask, the rest of a chain may be for other parameters.
+        if edits:
+            raise ValueError(
+                f"with_master_weights is inside {name}, which would change its updates after it "
+                f"has applied them to its half of the weights. Reorder them: "
+                f"with_master_weights({name}(...))."
+            )
+        caller = caller.f_back
+
+
+def check_state(state: Any, kind: type) -> None:
+    if not isinstance(state, kind):
+        raise ValueError(
+            f"{_OUTERMOST_FIRST[kind]} got a {type(state).__name__} for its state. Pass the state "
+            "from `init` of the optimizer that it returned, and restore a checkpoint with that "
+            "state as the target."
+        )
+
+
+def compiled(init: Callable[[optax.Params], State]) -> Callable[[optax.Params], State]:
+    """Op by op, `init` would hold all the float32 weights and moments that we exist to avoid."""
+    return lambda params: jax.jit(lambda params: init(params))(params)
+
+
+def sharded_like(params: optax.Params, state: State) -> State:
+    """Shards each array of `state` like the parameter whose path ends its own.
+
+    Under `jit`, XLA replicates zeros, which depend on nothing. So make them depend on it.
+    """
+    never = jax.lax.optimization_barrier(False)
+    by_path = dict(jax.tree.leaves_with_path(params))
+
+    def shard(path: jax.tree_util.KeyPath, x: Any) -> Any:
+        for start in range(len(path) + 1):
+            param = by_path.get(path[start:])
+            if param is not None and param.ndim and _is_alike(x, param):
+                return jnp.where(never, param.astype(x.dtype), x)
+        return x
+
+    return jax.tree.map_with_path(shard, state)
+
+
+def _is_alike(x: Any, param: jax.Array) -> bool:
+    is_real = lambda dtype: any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer))
+    return jnp.shape(x) == param.shape and is_real(x.dtype) and is_real(param.dtype)
+
+
+def map_to_pair(fun: Callable[..., tuple[Any, Any]], tree: Any, *rest: Any) -> tuple[Any, Any]:
+    """`jax.tree.map` for a function with two results. It returns a tree of each."""
+    structure: Any
+    leaves, structure = jax.tree.flatten(tree)
+    pairs = list(map(fun, leaves, *map(structure.flatten_up_to, rest)))
+    return structure.unflatten(a for a, _ in pairs), structure.unflatten(b for _, b in pairs)
