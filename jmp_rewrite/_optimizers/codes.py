@@ -126,7 +126,8 @@ def _codes(x: jax.Array, scales: jax.Array, form: Format, seed: jax.Array) -> ja
 def _fields(scales: jax.Array, like: jax.Array) -> tuple[jax.Array, jax.Array]:
     """For each element, the float32 bits of the lowest exponent, and the bits that a code lacks."""
     scales = scales.astype(jnp.int32)
-    return blocks.spread(scales >> 8 << 23, like), blocks.spread(23 - (scales & 0xFF), like)
+    lowest = jnp.maximum(scales >> 8, 1) << 23  # So that a state that was reset to zeros is zero.
+    return blocks.spread(lowest, like), blocks.spread(23 - (scales & 0xFF), like)
 
 
 def _format_of(codes: jax.Array) -> Format:

@@ -14,20 +14,21 @@ from jmp_rewrite._optimizers.codes import FIRST, SECOND, Format
 from jmp_rewrite._optimizers.state import EightBitState, PackedMoment, find, is_hole
 
 # The fields that are decaying averages of gradients or their squares, so that rounding errors
-# fade. A new row changes the layout of that optimizer's checkpoints, and so does `_SMALLEST`.
-_MOMENTS: dict[type, dict[str, Format]] = {
-    optax.ScaleByAdamState: dict(mu=FIRST, nu=SECOND),
-    optax.ScaleByAdaDeltaState: dict(e_g=SECOND, e_x=SECOND),
-    optax.ScaleByAdanState: dict(m=FIRST, v=FIRST, n=SECOND),
-    optax.ScaleByAmsgradState: dict(mu=FIRST),  # Its running maximum would keep the noise of `nu`.
-    optax.ScaleByBeliefState: dict(nu=SECOND),  # It subtracts `mu` from the gradient.
-    optax.ScaleByLionState: dict(mu=FIRST),
-    optax.ScaleByNovogradState: dict(mu=FIRST),
-    optax.ScaleByRmsState: dict(nu=SECOND),
-    type(optax.scale_by_rms(bias_correction=True).init(())): dict(nu=SECOND),
-    optax.TraceState: dict(trace=FIRST),
-    optax.contrib.MuonState: dict(mu=FIRST),
-    optax.contrib.ScaleByAdemamixState: dict(m1=FIRST, nu=SECOND),  # `m2` hardly decays.
+# fade. They go by name, as Optax does not export every type. A new row changes the layout of that
+# optimizer's checkpoints, and so does `_SMALLEST`.
+_MOMENTS: dict[str, dict[str, Format]] = {
+    "ScaleByAdamState": dict(mu=FIRST, nu=SECOND),
+    "ScaleByAdaDeltaState": dict(e_g=SECOND, e_x=SECOND),
+    "ScaleByAdanState": dict(m=FIRST, v=FIRST, n=SECOND),
+    "ScaleByAmsgradState": dict(mu=FIRST),  # Its running maximum would keep the noise of `nu`.
+    "ScaleByBeliefState": dict(nu=SECOND),  # It subtracts `mu` from the gradient.
+    "ScaleByLionState": dict(mu=FIRST),
+    "ScaleByNovogradState": dict(mu=FIRST),
+    "ScaleByRmsState": dict(nu=SECOND),
+    "ScaleByRmsWithCountState": dict(nu=SECOND),
+    "TraceState": dict(trace=FIRST),
+    "MuonState": dict(mu=FIRST),
+    "ScaleByAdemamixState": dict(m1=FIRST, nu=SECOND),  # `m2` hardly decays.
 }
 _SMALLEST = 1024  # Elements. Smaller arrays, such as biases, would save next to nothing.
 _HOLE = optax.MaskedNode()
@@ -92,7 +93,7 @@ def _twice(step: Callable[[Any], Any], state: optax.OptState, is_traced: bool) -
     """`step(state)`, once to find the new scales and once for all else.
 
     Codes wait for their block's scale. Given one result for both, XLA writes the float32 moments
-    to memory in between. Given two, it fuses each pass, and drops from the first all but them.
+    to memory in between. Given two, it fuses each pass, and the first computes only the scales.
     """
     if is_traced:
         step = jax.jit(step)
@@ -104,11 +105,16 @@ def _twice(step: Callable[[Any], Any], state: optax.OptState, is_traced: bool) -
 
 def _pack_state(state: optax.OptState) -> optax.OptState:
     def pack_fields(node: Any) -> Any:
-        fields = _MOMENTS.get(type(node), {}).items()
+        fields = _moments_of(node).items()
         packed = {name: _pack(getattr(node, name), form) for name, form in fields}
         return node._replace(**packed) if packed else node
 
-    return jax.tree.map(pack_fields, state, is_leaf=lambda node: type(node) in _MOMENTS)
+    return jax.tree.map(pack_fields, state, is_leaf=lambda node: bool(_moments_of(node)))
+
+
+def _moments_of(node: Any) -> dict[str, Format]:
+    kind = type(node)
+    return _MOMENTS.get(kind.__name__, {}) if kind.__module__.startswith("optax.") else {}
 
 
 def _pack(moment: optax.Params, form: Format) -> PackedMoment:

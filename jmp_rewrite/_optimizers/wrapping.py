@@ -73,7 +73,7 @@ def check_updates_are_final(caller: FrameType | None) -> None:
         if edits:
             raise ValueError(
                 f"with_master_weights is inside {name}, which would change its updates after it "
-                f"has applied them to its half of the weights. Reorder them: "
+                f"has counted them in its state. Reorder them: "
                 f"with_master_weights({name}(...))."
             )
         caller = caller.f_back

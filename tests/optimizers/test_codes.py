@@ -73,6 +73,12 @@ def test_zeros_stay_zero_and_cost_their_block_no_precision(form):
 
 
 @FORMATS
+def test_a_state_that_was_reset_to_zeros_is_zero(form):
+    packed = jax.tree.map(np.zeros_like, codes.pack(values(form, 1), form))
+    assert not np.asarray(codes.unpack(*packed)).any()
+
+
+@FORMATS
 def test_a_value_that_is_not_finite_stays_so_and_spares_its_block(form):
     x = values(form, 1)
     x[0, :2] = np.nan, np.inf
