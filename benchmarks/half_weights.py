@@ -159,8 +159,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--model", default=finetune.MODEL, help="a Llama's name on the hub, or its folder")
-    add("--layers", type=int, default=3, help="how many of its layers to train")
-    add("--steps", type=int, default=48, help="of fine-tuning, or 0 to skip it")
+    add("--layers", type=int, default=2, help="how many of its layers to train")
+    add("--steps", type=int, default=32, help="of fine-tuning, or 0 to skip it")
     add("--scratch-steps", type=int, default=400, help="from scratch, or 0 to skip it")
     add("--plot", type=Path, metavar="FILE", help="save the curves as an image")
     add("--output", type=Path, metavar="FILE", help="save them as JSON")
