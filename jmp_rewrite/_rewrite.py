@@ -1,4 +1,4 @@
-"""The stages in a row: keep, fuse, plan and emit."""
+"""The stages in a row: keep, fuse, plan, fit into the memory budget, and emit."""
 
 import functools
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jmp_rewrite import _compat, _fuse, _warnings
+from jmp_rewrite import _budget, _compat, _fuse, _warnings
 from jmp_rewrite._boundary import Traced, is_half
 from jmp_rewrite._compat import Kind
 from jmp_rewrite._devices import Device
@@ -49,13 +49,19 @@ class Rewrite(NamedTuple):
 def rewrite(traced: Traced, policy: Policy) -> Rewrite:
     graph, rules = build.build(traced.jaxpr), rules_of(policy)
     dtypes = _output_dtypes(graph, traced.inputs)
-    graph, unmatched = _marked(graph, policy)
-    graph = _fuse.fuse(graph, rules.fusing, dict(enumerate(traced.inputs[: traced.closed_over])))
-    if marks.labelling.value:
-        graph = paths.unshared(graph)
-    context = _context(graph, rules, traced.inputs, dtypes)
-    planned, plain = plan(graph, context), None
+    marked, unmatched = _marked(graph, policy)
+    known = dict(enumerate(traced.inputs[: traced.closed_over]))
+
+    def planned_with(tile_bytes: int | None) -> Plan:
+        graph = _fuse.fuse(marked, rules.fusing._replace(tile_bytes=tile_bytes), known)
+        graph = paths.unshared(graph) if marks.labelling.value else graph
+        return plan(graph, _context(graph, rules, traced.inputs, dtypes))
+
+    tiled = None if policy.tile_bytes else planned_with
+    fitted = _budget.fit(planned_with(policy.tile_bytes), policy.memory_budget, tiled)
+    planned, graph, plain = fitted.original, fitted.original.graph, None
     if any(map(_sums_gradients, graph.walk())) and _compat.fits_a_custom_rule(traced.jaxpr):
+        context = _context(graph, rules, traced.inputs, dtypes)
         plain = plan(graph, context._replace(rules=rules._replace(differentiated=False)))
         formats = lambda p: [step.operands for step in p.walk() if _sums_gradients(step.node)]
         plain = None if formats(plain) == formats(planned) else plain
@@ -65,8 +71,8 @@ def rewrite(traced: Traced, policy: Policy) -> Rewrite:
         for reason, glob in unmatched
     ]
     warnings += _warnings.about_products(planned) + _warnings.about_attention(graph, policy)
-    warnings += _warnings.about_float8(planned)
-    return Rewrite(planned, plain, dtypes, warnings)
+    warnings += _warnings.about_float8(planned) + fitted.warnings
+    return Rewrite(fitted.plan, plain, dtypes, warnings)
 
 
 def run_widened(traced: Traced) -> list[Any]:

@@ -7,10 +7,11 @@ from typing import Any
 
 from jax.typing import DTypeLike
 
-from jmp_rewrite._inspection import display, fusions
+from jmp_rewrite._inspection import display, fusions, memory
 from jmp_rewrite._inspection.display import Table
 from jmp_rewrite._inspection.fusions import Fusion
-from jmp_rewrite._inspection.program import Subject
+from jmp_rewrite._inspection.memory import Memory
+from jmp_rewrite._inspection.program import Program, Subject
 from jmp_rewrite._inspection.saved import Saved, saved_values
 from jmp_rewrite._inspection.walk import Visit, walk
 from jmp_rewrite._ir.ops import OPS, Family
@@ -42,6 +43,7 @@ class Report(display.Displayed):
     casts: int
     saved: Sequence[Saved] = ()
     fusions: Sequence[Fusion] = ()
+    memory: Memory = dataclasses.field(default_factory=Memory)
 
     @property
     def half_flop_fraction(self) -> float:
@@ -77,6 +79,7 @@ class Report(display.Displayed):
             self._float8_table(products),
             self._fusions_table(),
             self._saved_table(),
+            *self.memory.blocks(total),
         ]
 
     def _float8_table(self, products: Sequence[Op]) -> Table:
@@ -113,7 +116,8 @@ def explain(
         1.0
 
     `fun` is float32 code, or a function that calls `autocast`, whose arguments are the defaults.
-    Pass `jax.grad(autocast(loss))` or a whole train step to cover the backward pass.
+    Pass `jax.grad(autocast(loss))` or a whole train step to cover the backward pass, and to
+    see in `Report.memory` whether it will fit the policy's device.
 
     Returns:
         A function of `fun`'s arguments, or of their `jax.ShapeDtypeStruct`s, that gives the report.
@@ -132,7 +136,13 @@ def explain(
             tiling = dataclasses.replace(program.policy, tile_bytes=fusions.HUGE_BYTES)
             _, _, tiled = found.with_policy(tiling).look(args, kwargs, abstract=True)
             fused = fusions.with_advice(fused, fusions.rows(walk(tiled)))
-        return Report(program.policy, ops, casts, list(saved_values(graph)), fused)
+
+        def traced_with(policy: Policy) -> Program:
+            return found.with_policy(policy).trace(args, kwargs, abstract=True)
+
+        saved = list(saved_values(graph))
+        estimate = memory.estimate(fun, program, sum(row.bytes for row in saved), traced_with)
+        return Report(program.policy, ops, casts, saved, fused, estimate)
 
     return report
 

@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from jmp_rewrite._compat import Kind
 from jmp_rewrite._inspection.walk import Visit
 from jmp_rewrite._ir import memory
-from jmp_rewrite._ir.graph import Graph, Value, live
+from jmp_rewrite._ir.graph import Graph, Node, Value, live
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,13 +23,21 @@ def saved_values(graph: Graph, caller: Visit | None = None) -> Iterator[Saved]:
     read = {v for node, visit in visits.items() if visit.site.backward for v in node.inputs}
     buffers = set(map(memory.viewed, read))
     for node, visit in visits.items():
-        if visit.site.backward:
+        if visit.site.backward or _slices_an_input(node, graph):
             continue
         for body in node.bodies:  # A whole step inside one call.
             yield from saved_values(body, visit)
         for v in node.outputs:
             if v in buffers and v.dtype is not None and (maker := _maker(v, visit)) and v.bytes:
                 yield Saved(maker.path, maker.source, v.dtype, v.bytes)
+
+
+def _slices_an_input(node: Node, graph: Graph) -> bool:
+    """As from stacked weights. The caller holds those, and only a loop needs a copy."""
+    if node.name not in ("slice", "split", "unstack") or memory.viewed(node.inputs[0]).node:
+        return False
+    readers = (reader for v in node.outputs for reader in graph.readers[v])
+    return not any(r and r.call and r.call.kind is Kind.LOOP for r in readers)
 
 
 def _maker(value: Value, visit: Visit) -> Visit | None:

@@ -1,0 +1,12 @@
+"""Plan to plan: what to recompute and what to tile, so that a gradient fits a memory budget.
+
+`pieces` cuts a plan where little is live, and `profiles` measures each piece's own gradient on a
+`timeline` of its buffers. `chain` and `loops` list the `choices` that no other beats in both memory
+and work, and `search` takes the cheapest one that fits. Formats are settled before any of this, so
+a checkpoint changes no rounding of the forward pass.
+"""
+
+from jmp_rewrite._budget.search import fit, in_units
+from jmp_rewrite._budget.timeline import buffer_of, flops_of, timeline
+
+__all__ = ["buffer_of", "fit", "flops_of", "in_units", "timeline"]

@@ -1,0 +1,168 @@
+"""The choices for a `scan`: its body's, in all iterations or in the first ones, and nested."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jmp_rewrite._budget import pieces
+from jmp_rewrite._budget.choices import MAX_DEPTH, NOTHING, Choice, best_of
+from jmp_rewrite._budget.profiles import Role, Traits
+from jmp_rewrite._compat import Call, NewBody
+from jmp_rewrite._plan.plan import Plan, Step
+
+_MOST_SPLITS = 16
+_GROUPS = (0.5, 0.7, 1, 1.4, 2)  # The sizes to try, as multiples of the length's square root.
+
+
+class _Run(NamedTuple):
+    """Iterations in a row that are treated alike."""
+
+    length: int
+    body: Choice
+    group: int = 0  # If not zero, so many at a time are recomputed as one.
+
+
+def body_roles(step: Step, operands: Sequence[Role]) -> tuple[Role, ...]:
+    """Only its state is the body's to save. The caller holds the other operands, whole."""
+    call = _call_of(step)
+    moves = any(role.moves for role in operands)
+    return tuple(
+        Role(True, True, moves)
+        if i in call.carried
+        else Role(False, i not in call.summed, role.moves)
+        for i, role in enumerate(operands)
+    )
+
+
+def traits(step: Step, body: Traits) -> Traits:
+    """Each iteration's results are needed, and what it saves is stacked apart from them."""
+    carried = _call_of(step).carried
+    return body._replace(
+        unsaved=0,
+        holds_inputs=tuple(i not in carried for i in range(len(step.node.inputs))),
+        holds_outputs=(False,) * len(step.node.outputs),
+    )
+
+
+def choices(
+    plan: Plan,
+    step: Step,
+    operands: Sequence[Role],
+    bodies: Sequence[Choice],
+    body_traits: Traits,
+    body_with: Callable[[Choice], Plan],
+) -> list[Choice]:
+    """The first recomputes nothing."""
+    node, call = step.node, _call_of(step)
+    length, stacked = call.repeats, len(call.summed) + len(call.carried)
+    sizes = [pieces.bytes_in(plan, v) for v in node.inputs]
+    counted = [size * role.counted * role.varies for size, role in zip(sizes, operands, strict=True)]
+    held = sum(size for i, size in enumerate(counted) if i not in call.carried)
+    state = sum(sizes[i] for i in call.carried)
+    results = sum(pieces.bytes_in(plan, v) for v in node.outputs[len(call.carried) :])
+    sliced = sum(sizes[stacked:]) // max(length, 1)
+    outputs = step.bodies[0].graph.outputs
+    own_results = sum(
+        pieces.bytes_in(step.bodies[0], v)
+        for v, holds in zip(outputs, body_traits.holds_outputs, strict=True)
+        if holds
+    )
+
+    def cost(run: _Run) -> Choice:
+        """A loop's stacks stay whole until its backward pass ends."""
+        each = run.body.saved + own_results * (not run.body.depth)
+        saved, work = run.length * each, run.length * (run.body.work + 2 * each)
+        meanwhile = run.body.peak - min(state, run.body.saved)  # It reads that from the stack.
+        peak = saved + meanwhile
+        if run.group:  # A group's operands are copied, and so are their gradients.
+            saved = run.length // run.group * state
+            peak = saved + run.group * (each + 2 * sliced) + meanwhile
+            work += run.length * (body_traits.forward + 4 * sliced)
+        if run.length < length:  # Likewise those of a part, until all the parts are done.
+            saved += run.length * sliced
+            peak += (run.length + length) * sliced
+            work += 4 * run.length * sliced
+        return Choice(saved, peak, work, run.body.worst, run.body.depth + bool(run.group))
+
+    def choice(runs: Sequence[_Run]) -> Choice:
+        total = functools.reduce(Choice.then, map(cost, runs)).holding(held, 2 * held + results)
+        return total._replace(makers=(lambda: [_with_runs(step, runs, body_with)],))
+
+    plain = choice([_Run(length, bodies[0])])
+    found = list(map(choice, _schedules(length, bodies, body_traits.repeatable)))
+    return [plain, *(c for c in best_of([([plain, *found], [NOTHING])], False) if c.depth)]
+
+
+def _schedules(length: int, bodies: Sequence[Choice], repeatable: bool) -> list[list[_Run]]:
+    shallow = [body for body in bodies if body.depth < MAX_DEPTH]
+    plain, least = bodies[0], min(shallow, key=lambda body: (body.saved, body.work))
+    found = [[_Run(length, body)] for body in bodies[1:]]
+    for first in range(1, length, math.ceil(length / _MOST_SPLITS) or 1):
+        found += [
+            [_Run(first, early), _Run(length - first, late)]
+            for late in shallow
+            for early in shallow
+            if early.saved < late.saved and (early is least or late is plain)
+        ]
+    divisors = (n for n in range(2, length) if length % n == 0)
+    groups = {*divisors, *(round(times * math.sqrt(length)) for times in _GROUPS)}
+    for group in (n for n in sorted(groups) if repeatable and 1 < n < length):
+        for first in range(length - length % group, 0, -group * math.ceil(length / group / 4)):
+            rest = [_Run(length - first, least)] * (first < length)
+            found += [[_Run(first, body, group), *rest] for body in shallow]
+    return found
+
+
+def _call_of(step: Step) -> Call:
+    assert step.node.call is not None
+    return step.node.call
+
+
+def _with_runs(step: Step, runs: Sequence[_Run], body_with: Callable[[Choice], Plan]) -> Step:
+    bodies, call = tuple(body_with(run.body) for run in runs), _call_of(step)
+    if len(runs) > 1 or runs[0].group:
+        shape = [(run.length, run.group) for run in runs]
+        bind = functools.partial(_bind, call, step.node.params, shape)
+        call = call._replace(branches=[*call.branches] * len(runs), bind=bind)
+    node = dataclasses.replace(step.node, call=call, bodies=[body.graph for body in bodies])
+    return step._replace(node=node, bodies=bodies)
+
+
+def _bind(
+    call: Call,
+    params: Any,
+    runs: Sequence[tuple[int, int]],
+    bodies: Sequence[NewBody],
+    operands: Sequence[Any],
+) -> list[Any]:
+    start, end = len(call.summed), len(call.summed) + len(call.carried)
+    constants, state, stacks = operands[:start], list(operands[start:end]), operands[end:]
+    reverse, unroll = params["reverse"], params["unroll"]
+    in_order = slice(None, None, -1 if reverse else 1)
+    lengths = [length for length, _ in runs][in_order]
+    parts = [lax.split(x, lengths)[in_order] if len(runs) > 1 else [x] for x in stacks]
+
+    def loop(body: NewBody, length: int, state: list[Any], inputs: list[Any]) -> Any:
+        def step(state: list[Any], inputs: list[Any]) -> tuple[list[Any], list[Any]]:
+            outputs = body(*constants, *state, *inputs)
+            return outputs[: len(state)], outputs[len(state) :]
+
+        return lax.scan(step, state, inputs, length, reverse, min(unroll, length))
+
+    results = []
+    for body, (length, group), *inputs in zip(bodies, runs, *parts, strict=True):
+        if group:
+            inputs = [x.reshape(length // group, group, *x.shape[1:]) for x in inputs]
+            inner = jax.checkpoint(functools.partial(loop, body, group))
+            state, outputs = lax.scan(inner, state, inputs, length // group, reverse)
+            outputs = [y.reshape(length, *y.shape[2:]) for y in outputs]
+        else:
+            state, outputs = loop(body, length, state, inputs)
+        results.append(outputs)
+    return [*state, *(jnp.concatenate(ys[in_order]) for ys in zip(*results, strict=True))]

@@ -1,0 +1,162 @@
+"""Cuts a plan into pieces where little is live, and makes plans and checkpoints of pieces."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jmp_rewrite._compat import Branch, Call, Kind, NewBody
+from jmp_rewrite._ir import ops
+from jmp_rewrite._ir.graph import Graph, Node, Value, live, memoized
+from jmp_rewrite._ir.reasons import Note, Reason
+from jmp_rewrite._plan.plan import Plan, Step
+from jmp_rewrite._plan.rules import Format
+
+_PRODUCTS_IN_A_LAYER = 8  # How far to each side of a cut a better one is looked for.
+_NEARLY_AS_LITTLE = 1.1
+_SLICES = frozenset(["slice", "split", "unstack", "squeeze", "reshape", "transpose"])
+# They declare no effect, but a second run would be seen.
+_RUN_ONCE = frozenset(["pure_callback", "rng_uniform"])
+
+
+class Piece(NamedTuple):
+    steps: Sequence[Step]
+    inputs: list[Value]
+    outputs: list[Value]
+
+
+@memoized
+def split(plan: Plan) -> list[Piece]:
+    """A step that cannot be repeated, or that has choices inside, is a piece of its own."""
+    used = set(live(plan.graph.nodes, plan.graph.outputs))
+    steps = [step for step in plan.steps if step.node in used]
+    alone = [i for i, step in enumerate(steps) if _stands_alone(step)]
+    cuts = sorted({0, len(steps), *_narrows(plan, steps), *alone, *(i + 1 for i in alone)})
+    pieces, read_later = [], set(plan.graph.outputs)
+    for start, end in reversed(list(itertools.pairwise(cuts))):
+        pieces.append(piece_of(steps[start:end], read_later))
+        read_later.update(pieces[-1].inputs)
+    return pieces[::-1]
+
+
+def is_entered(step: Step) -> bool:
+    """Whether the budget chooses inside a call. Users' checkpoints and rules stay as they are."""
+    call = step.node.call
+    if not call or len(step.bodies) != 1 or step.node.primitive is None:
+        return False
+    if call.kind is Kind.LOOP:
+        is_of_arrays = all(v.dtype is not None for v in step.node.inputs)
+        return step.node.primitive.name == "scan" and is_of_arrays and isinstance(call.repeats, int)
+    return call.kind in (Kind.FUNCTION, Kind.REGION) and len(split(step.bodies[0])) > 1
+
+
+def is_repeatable(node: Node) -> bool:
+    """Whether nobody could tell that it ran twice."""
+    if node.name in _RUN_ONCE or any(v.dtype is None for v in (*node.inputs, *node.outputs)):
+        return False
+    if node.call:
+        return all(is_repeatable(inner) for body in node.bodies for inner in body.nodes)
+    return node.movable or node.op.collective or node.name in ("axis_index", "pmax", "pmin")
+
+
+@memoized
+def formats_of(plan: Plan) -> Mapping[Value, Format | None]:
+    """How each value is held between steps."""
+    formats = dict(zip(plan.graph.inputs, plan.in_formats, strict=True))
+    for step in plan.steps:
+        pairs = zip(step.node.outputs, step.held, strict=True)
+        formats.update({v: held and Format(held.dtype) for v, held in pairs})
+    return formats
+
+
+@memoized
+def parts_of_inputs(plan: Plan) -> Mapping[Value, Value]:
+    """The input that each slice is of, as with stacked weights. XLA reads those where they are."""
+    whole = {v: v for v in plan.graph.inputs}
+    for node in plan.graph.nodes:
+        if node.name in _SLICES and node.inputs[0] in whole:
+            whole.update(dict.fromkeys(node.outputs, whole[node.inputs[0]]))
+    return whole
+
+
+def bytes_in(plan: Plan, value: Value) -> int:
+    format = formats_of(plan).get(value)
+    return value.size * format.dtype.itemsize if format else value.bytes
+
+
+def with_steps(plan: Plan, steps: Sequence[Step]) -> Plan:
+    graph = Graph(plan.graph.inputs, [step.node for step in steps], plan.graph.outputs)
+    return dataclasses.replace(plan, graph=graph, steps=tuple(steps), memo={})
+
+
+def plan_of(plan: Plan, piece: Piece) -> Plan:
+    """The same decisions, for a part of the function. It is emitted, and not planned again."""
+    formats = formats_of(plan)
+    return dataclasses.replace(
+        plan,
+        graph=Graph(piece.inputs, [step.node for step in piece.steps], piece.outputs),
+        in_formats=tuple(formats[v] for v in piece.inputs),
+        steps=tuple(piece.steps),
+        out_formats=tuple(formats[v] for v in piece.outputs),
+        out_facts=(),
+        memo={},
+    )
+
+
+def checkpoint(plan: Plan, piece: Piece) -> Step:
+    """One step that runs a piece, and runs it again in the backward pass."""
+    body = plan_of(plan, piece)
+    call = Call(Kind.CHECKPOINT, [Branch(None, range(len(piece.inputs)))], _bind_checkpoint)
+    node = Node("remat2", None, {}, ops.UNKNOWN, None, call=call, bodies=[body.graph])
+    node.inputs, node.outputs = piece.inputs, piece.outputs
+    return Step(node, Note(Reason.CALL), body.in_formats, body.out_formats, bodies=(body,))
+
+
+def _bind_checkpoint(bodies: Sequence[NewBody], operands: Sequence[Any]) -> list[Any]:
+    return jax.checkpoint(lambda *inputs: bodies[0](*inputs))(*operands)
+
+
+def piece_of(steps: Sequence[Step], read_later: set[Value]) -> Piece:
+    made = dict.fromkeys(v for step in steps for v in step.node.outputs)
+    read = dict.fromkeys(v for step in steps for v in step.node.inputs if v.constant is None)
+    return Piece(steps, [v for v in read if v not in made], [v for v in made if v in read_later])
+
+
+def _stands_alone(step: Step) -> bool:
+    call = step.node.call
+    return is_entered(step) or not is_repeatable(step.node) or bool(call and not call.transposable)
+
+
+def _narrows(plan: Plan, steps: Sequence[Step]) -> list[int]:
+    """Where least is live between two products, unless less is on both sides, as in a layer."""
+    products = [i for i, step in enumerate(steps) if step.node.holds_products]
+    live_bytes = _live_bytes(plan, steps)
+    # Of equal places the last, where the next product needs its operand in memory anyway.
+    cuts = [
+        min(range(end, start, -1), key=live_bytes.__getitem__)
+        for start, end in itertools.pairwise(products)
+    ]
+    sizes = [live_bytes[cut] for cut in cuts]
+    returned = sum(bytes_in(plan, v) for v in plan.graph.outputs)
+
+    def is_narrow(i: int) -> bool:
+        sides = sizes[:i][-_PRODUCTS_IN_A_LAYER:], sizes[i + 1 :][:_PRODUCTS_IN_A_LAYER]
+        return sizes[i] <= _NEARLY_AS_LITTLE * max(min(side, default=returned) for side in sides)
+
+    return [cut for i, cut in enumerate(cuts) if is_narrow(i)]
+
+
+def _live_bytes(plan: Plan, steps: Sequence[Step]) -> list[int]:
+    """Before each step, the results that it or a later one reads."""
+    last = {v: i for i, step in enumerate(steps) for v in step.node.inputs}
+    last.update(dict.fromkeys(plan.graph.outputs, len(steps)))
+    changes, given = np.zeros(len(steps) + 2, np.int64), parts_of_inputs(plan)
+    for i, step in enumerate(steps):
+        for v in step.node.outputs:
+            if v not in given:
+                changes[i + 1] += bytes_in(plan, v)
+                changes[last.get(v, i) + 1] -= bytes_in(plan, v)
+    return np.cumsum(changes).tolist()

@@ -1,0 +1,196 @@
+"""When XLA holds each of a program's buffers and what each kernel costs, estimated from shapes.
+
+Calls are inlined, elementwise ops live inside their readers' kernels, and kernels run in the
+program's order.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jmp_rewrite._compat import Kind
+from jmp_rewrite._ir import memory, products
+from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, memoized, pruned, size_of
+from jmp_rewrite._ir.ops import Cost
+from jmp_rewrite._ir.reasons import Note, Reason
+from jmp_rewrite._kernels import attention
+
+# What a recent GPU multiplies in half precision while it moves one byte.
+_FLOPS_PER_BYTE = 200
+# Each result is its operand's buffer. XLA picks layouts so that a transposition moves nothing.
+_ALIASES = frozenset(
+    ["optimization_barrier", "transpose", "name", "pvary", "sharding_constraint", "device_put"]
+)
+_READS_A_PART = frozenset(["slice", "dynamic_slice", "split", "unstack", "gather"])
+
+
+class Span(NamedTuple):
+    """The positions of the first and the last node during which a buffer is held."""
+
+    start: int
+    end: int
+
+
+class Timeline(NamedTuple):
+    graph: Graph  # With calls inlined.
+    spans: Mapping[Value, Span]  # Until the last read, even for the inputs and the outputs.
+    scratch: Sequence[int]  # What each node holds inside itself, as a loop does.
+    work: Sequence[float]  # Each node's time, in bytes moved.
+
+    def peak(self, spans: Mapping[Value, Span]) -> int:
+        changes = np.zeros(len(self.scratch) + 2, np.int64)
+        for v, (start, end) in spans.items():
+            changes[start] += v.bytes
+            changes[end + 1] -= v.bytes
+        return int(np.max(np.cumsum(changes)[:-1] + [*self.scratch, 0]))
+
+    def temporaries(self, without: Iterable[Value] = ()) -> int:
+        """The peak of all but the inputs and `without`. Other outputs stay once they are made."""
+        spans = dict(self.spans)
+        for v in map(buffer_of, self.graph.outputs):
+            if v in spans:
+                spans[v] = Span(spans[v].start, len(self.scratch))
+        for v in (*self.graph.inputs, *map(buffer_of, without)):
+            spans.pop(v, None)
+        return self.peak(spans)
+
+
+def buffer_of(value: Value) -> Value:
+    while (node := value.node) and _is_a_view(node):
+        value = node.inputs[node.outputs.index(value)]
+    return value
+
+
+@memoized
+def timeline(graph: Graph) -> Timeline:
+    graph = _inlined(graph)
+    stored = _stored(graph)
+    spans = dict.fromkeys(graph.inputs, Span(0, 0))
+    # The buffers that a kernel reads to get each value, and how many bytes of each.
+    sources: dict[Value, Mapping[Value, int]] = {v: {v: v.bytes} for v in graph.inputs}
+    scratch, work, kernels = [], [], []
+    unread: set[Value] = set()  # Slices of inputs, which XLA makes only when they are needed.
+    for time, node in enumerate(graph.nodes):
+        reads = {s: size for v in node.inputs for s, size in sources.get(v, {}).items()}
+        if node.name in _READS_A_PART:
+            reads = {s: min(size, node.outputs[0].bytes) for s, size in reads.items()}
+        writes = [v for v in node.outputs if v in stored]
+        for i, v in enumerate(node.outputs):
+            passed = sources.get(node.inputs[i], {}) if _is_a_view(node) else reads
+            sources[v] = {v: v.bytes} if v in stored else passed
+        runs = bool(writes) or not node.movable
+        if runs or node.name == "optimization_barrier":
+            spans.update({s: Span(time if s in unread else spans[s].start, time) for s in reads})
+            unread.difference_update(reads)
+        if runs:
+            spans.update(dict.fromkeys(writes, Span(time, time)))
+            kernels.append((time, node, writes, reads))
+        if runs and node.name in _READS_A_PART and not any(s.node for s in reads):
+            unread.update(writes)
+        inside, inner_work = _inside(node)
+        scratch.append(inside)
+        moved = sum(reads.values()) + sum(v.bytes for v in writes)
+        work.append(inner_work + moved * runs)
+    kept = {*graph.inputs, *map(buffer_of, graph.outputs)}
+    for time, node, writes, reads in kernels:
+        ending = [s for s in reads if spans[s].end == time and s not in kept]
+        for v in _overwritten(node, writes, ending):
+            spans[v] = Span(spans[v].start, time - 1)
+    return Timeline(graph, spans, scratch, work)
+
+
+def _is_a_view(node: Node) -> bool:
+    return node.op.cost is Cost.VIEW or node.name in _ALIASES
+
+
+def _inlined(graph: Graph) -> Graph:
+    builder, inputs = Builder(), [Value(v.aval) for v in graph.inputs]
+    casts: dict[tuple[Value, Any], Sequence[Value]] = {}
+
+    def visit(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
+        if node.is_cast:  # The rewrite casts a value for each reader, and XLA merges them.
+            source, dtype = operands[0].node, node.outputs[0].dtype
+            if source and source.widens and source.inputs[0].dtype == dtype:
+                return source.inputs
+            if (operands[0], dtype) not in casts:
+                casts[operands[0], dtype] = builder.copy(node, operands)
+            return casts[operands[0], dtype]
+        if not node.call or node.call.kind is Kind.LOOP or node.name in ("cond", "shard_map"):
+            return builder.copy(node, operands)
+        if node.call.kind is Kind.CHECKPOINT and node.params.get("differentiated"):
+            operands = builder.barrier(operands, None, Note(Reason.RECOMPUTED))
+        return builder.inline(node.bodies[0], operands, visit)
+
+    outputs = builder.inline(graph, inputs, visit)
+    return pruned(Graph(inputs, builder.nodes, outputs))
+
+
+def _stored(graph: Graph) -> set[Value]:
+    """The results that reach memory.
+
+    One that kernels of several stages read does, unless what it is made from is no larger.
+    """
+    stage, leaves = memory.stages(graph.nodes), _leaves(graph)
+    stored = set(map(buffer_of, graph.outputs))
+    read_in: dict[Value, set[int]] = defaultdict(set)
+    for node in reversed(graph.nodes):
+        if node.name == "optimization_barrier" or memory.reads_from_memory(node):
+            stored.update(map(buffer_of, node.inputs))
+        if _is_a_view(node):
+            for result, operand in zip(node.outputs, node.inputs, strict=False):
+                read_in[operand] |= read_in[result]
+            continue
+        stages = set()
+        for v in node.outputs:
+            waits = len(read_in[v]) > 1 and leaves[v] == {v}
+            if waits or (not memory.fuses(node) and graph.readers[v]):
+                stored.add(v)
+            ready = max([stage[operand] for operand in node.inputs], default=0)
+            stages |= {ready} if v in stored else read_in[v]
+        for v in node.inputs:
+            read_in[v] |= stages
+    return stored
+
+
+def _leaves(graph: Graph) -> dict[Value, set[Value]]:
+    """For each value, the fewest bytes from which one kernel could make it again."""
+    leaves = {v: {v} for v in graph.inputs}
+    for node in graph.nodes:
+        found = {leaf for v in node.inputs for leaf in leaves.get(v, ())}
+        size = sum(leaf.bytes for leaf in found) if memory.fuses(node) else math.inf
+        leaves.update({v: found if size <= v.bytes else {v} for v in node.outputs})
+    return leaves
+
+
+def _overwritten(node: Node, writes: Sequence[Value], ending: list[Value]) -> list[Value]:
+    """Those of the buffers that a kernel is the last to read in which it puts its results."""
+    if node.call:
+        return [v for i in node.call.carried if (v := buffer_of(node.inputs[i])) in ending]
+    if node.op.elementwise or node.op.updates_in_place or node.name.startswith("scatter"):
+        return [v for v in ending if writes and v.bytes == writes[0].bytes][:1]
+    return []
+
+
+def _inside(node: Node) -> tuple[int, float]:
+    """The bytes that a node holds, and the work that it does, besides its operands and results."""
+    if not node.call:
+        return 0, flops_of(node) / _FLOPS_PER_BYTE
+    bodies, repeats = list(map(timeline, node.bodies)), size_of((node.call.repeats,))
+    work = repeats * max(sum(body.work) for body in bodies)
+    if node.call.kind is Kind.LOOP:  # Its state is updated in place.
+        state = len(node.call.carried)
+        return max(body.temporaries(body.graph.outputs[:state]) for body in bodies), work
+    return repeats * max(body.temporaries(body.graph.outputs) for body in bodies), work
+
+
+def flops_of(node: Node) -> int:
+    """Of a product, or of a kernel that stands for some."""
+    if node.primitive in attention.THROUGH_XLA:
+        queries, keys = node.inputs[:2]
+        return 4 * queries.size * size_of(keys.shape[1:2])
+    if node.name == "half_product":  # A matmul, whose arrays each have two of its three sizes.
+        return 2 * math.isqrt(math.prod(v.size for v in (*node.inputs[:2], *node.outputs)))
+    return products.flops(node) if node.is_product else 0
