@@ -1,4 +1,4 @@
-"""The stages in a row: keep, fuse, plan, fit into the memory budget, and emit."""
+"""The stages in a row: keep, fuse, plan, fit into a memory budget, and emit."""
 
 import functools
 from collections.abc import Sequence
@@ -28,8 +28,11 @@ class Rewrite(NamedTuple):
     plain: Plan | None  # A cheaper one for when nothing is differentiated, if there is one.
     dtypes: list[Any]  # Of the outputs.
     warnings: list[str]
+    budget: _budget.Budget | None = None
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        if self.budget:
+            return self.budget.run(self._run, self.plain or self.plan, inputs)
         differentiable = functools.partial(self._run, self.plan)
         if self.plain is None:
             return differentiable(*inputs)
@@ -42,7 +45,7 @@ class Rewrite(NamedTuple):
         operands = [_in_dtype(x, format.dtype if format else v.dtype) for x, v, format in given]
         promised = list(zip(graph.outputs, self.dtypes, strict=True))
         formats = tuple(half if v.dtype != dtype == half.dtype else None for v, dtype in promised)
-        outputs = interpreter.run(emit(planned, formats, planned is self.plan), operands)
+        outputs = interpreter.run(emit(planned, formats, planned is not self.plain), operands)
         return [_with_type(x, v, dtype) for x, (v, dtype) in zip(outputs, promised, strict=True)]
 
 
@@ -50,18 +53,20 @@ def rewrite(traced: Traced, policy: Policy) -> Rewrite:
     graph, rules = build.build(traced.jaxpr), rules_of(policy)
     dtypes = _output_dtypes(graph, traced.inputs)
     marked, unmatched = _marked(graph, policy)
-    known = dict(enumerate(traced.inputs[: traced.closed_over]))
+    # A budget fuses again in a derivative rule, which must hold on to no tracer.
+    closed_over = enumerate(traced.inputs[: traced.closed_over])
+    known = {i: x for i, x in closed_over if not isinstance(x, jax.core.Tracer)}
+    halves = [x.dtype if is_half(x) else None for x in traced.inputs]
+    is_labelled, may_have_a_rule = marks.labelling.value, _compat.fits_a_custom_rule(traced.jaxpr)
 
-    def planned_with(tile_bytes: int | None) -> Plan:
+    def fused(tile_bytes: int | None) -> tuple[Graph, Context]:
         graph = _fuse.fuse(marked, rules.fusing._replace(tile_bytes=tile_bytes), known)
-        graph = paths.unshared(graph) if marks.labelling.value else graph
-        return plan(graph, _context(graph, rules, traced.inputs, dtypes))
+        graph = paths.unshared(graph) if is_labelled else graph
+        return graph, _context(graph, rules, halves, dtypes)
 
-    tiled = None if policy.tile_bytes else planned_with
-    fitted = _budget.fit(planned_with(policy.tile_bytes), policy.memory_budget, tiled)
-    planned, graph, plain = fitted.original, fitted.original.graph, None
-    if any(map(_sums_gradients, graph.walk())) and _compat.fits_a_custom_rule(traced.jaxpr):
-        context = _context(graph, rules, traced.inputs, dtypes)
+    graph, context = fused(policy.tile_bytes)
+    planned, plain = plan(graph, context), None
+    if any(map(_sums_gradients, graph.walk())) and may_have_a_rule:
         plain = plan(graph, context._replace(rules=rules._replace(differentiated=False)))
         formats = lambda p: [step.operands for step in p.walk() if _sums_gradients(step.node)]
         plain = None if formats(plain) == formats(planned) else plain
@@ -71,8 +76,12 @@ def rewrite(traced: Traced, policy: Policy) -> Rewrite:
         for reason, glob in unmatched
     ]
     warnings += _warnings.about_products(planned) + _warnings.about_attention(graph, policy)
-    warnings += _warnings.about_float8(planned) + fitted.warnings
-    return Rewrite(fitted.plan, plain, dtypes, warnings)
+    warnings += _warnings.about_float8(planned)
+    if policy.memory_budget is None or policy.memory_budget == 1:
+        return Rewrite(planned, plain, dtypes, warnings)
+    tiled = None if policy.tile_bytes else lambda tile_bytes: plan(*fused(tile_bytes))
+    budget = _budget.Budget(policy.memory_budget, planned, tiled, may_have_a_rule)
+    return Rewrite(planned, plain, dtypes, warnings + _budget.about_gradients(graph), budget)
 
 
 def run_widened(traced: Traced) -> list[Any]:
@@ -106,12 +115,10 @@ def _output_dtypes(graph: Graph, inputs: Sequence[Any]) -> list[Any]:
     return [v.dtype if i is None or not is_half(inputs[i]) else inputs[i].dtype for v, i in pairs]
 
 
-def _context(graph: Graph, rules: Rules, inputs: Sequence[Any], dtypes: Sequence[Any]) -> Context:
+def _context(graph: Graph, rules: Rules, halves: Sequence[Any], dtypes: Sequence[Any]) -> Context:
+    """`halves` has the dtype of each input that is given in half, and `None` for the others."""
     context, half = Context.of_function(graph, rules), rules.half
-    stored = [
-        x.dtype if v.is_float32 and is_half(x) else None
-        for v, x in zip(graph.inputs, inputs, strict=True)
-    ]
+    stored = [d if v.is_float32 else None for v, d in zip(graph.inputs, halves, strict=True)]
     if all(dtype is None for dtype in stored):
         return context
     pairs = zip(graph.outputs, dtypes, strict=True)

@@ -2,11 +2,12 @@
 
 `pieces` cuts a plan where little is live, and `profiles` measures each piece's own gradient on a
 `timeline` of its buffers. `chain` and `loops` list the `choices` that no other beats in both memory
-and work, and `search` takes the cheapest one that fits. Formats are settled before any of this, so
-a checkpoint changes no rounding of the forward pass.
+and work, and `search` takes the cheapest one that fits, when `rule` asks. Formats are settled before
+any of this, so a checkpoint changes no rounding of the forward pass.
 """
 
-from jmp_rewrite._budget.search import fit, in_units
+from jmp_rewrite._budget.messages import about_gradients, in_units
+from jmp_rewrite._budget.rule import Budget
 from jmp_rewrite._budget.timeline import buffer_of, flops_of, timeline
 
-__all__ = ["buffer_of", "fit", "flops_of", "in_units", "timeline"]
+__all__ = ["Budget", "about_gradients", "buffer_of", "flops_of", "in_units", "timeline"]

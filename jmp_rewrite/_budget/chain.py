@@ -35,8 +35,8 @@ class Menus:
         self._bodies: dict[Hashable, Menu] = {}
         self._made: dict[Hashable, Plan] = {}
 
-    def of_function(self, plan: Plan) -> Menu:
-        return _Chain(self, plan, [Role(counted=False)] * len(plan.graph.inputs)).menu(True)
+    def of_function(self, plan: Plan, roles: Sequence[Role]) -> Menu:
+        return _Chain(self, plan, roles).menu(is_whole=True)
 
     def of_piece(self, plan: Plan, piece: Piece, roles: tuple[Role, ...]) -> Menu:
         if pieces.is_entered(piece.steps[0]):
@@ -79,7 +79,7 @@ class Menus:
         (body,), call = step.bodies, step.node.call
 
         def find() -> None:
-            self._bodies[body, roles] = _Chain(self, body, roles).menu(False)
+            self._bodies[body, roles] = _Chain(self, body, roles).menu(is_whole=False)
 
         def find_inside(*blocks: Any) -> list[Any]:
             find()
@@ -126,7 +126,7 @@ class _Chain:
 
     def __post_init__(self) -> None:
         self.pieces = pieces.split(self.plan)
-        self.role = dict(zip(self.plan.graph.inputs, self.roles, strict=True))
+        self.role = profiles.roles_in(self.plan, self.roles)
         self.readers: dict[Value, list[int]] = defaultdict(list)
         for i, piece in enumerate(self.pieces):
             for v in piece.inputs:
@@ -153,17 +153,11 @@ class _Chain:
         return Menu([plain, *(choice for choice in best[0] if choice.depth)], traits)
 
     def _link(self, i: int, piece: Piece) -> Menu:
-        roles = [self.role[v] for v in piece.inputs]
-        uncounted = (
-            role._replace(counted=False) if v in self.saver else role
-            for v, role in zip(piece.inputs, roles, strict=True)
+        roles = tuple(
+            self.role[v]._replace(counted=False) if v in self.saver else self.role[v]
+            for v in piece.inputs
         )
-        menu = self.menus.of_piece(self.plan, piece, tuple(uncounted))
-        made = Role(True, any(role.varies for role in roles), any(role.moves for role in roles))
-        parts = pieces.parts_of_inputs(self.plan)
-        for v in piece.outputs:
-            moves = made.moves and v.is_inexact
-            self.role[v] = self.role[parts[v]] if v in parts else made._replace(moves=moves)
+        menu = self.menus.of_piece(self.plan, piece, roles)
         shared = 0
         for v, holds in zip(piece.inputs, menu.traits.holds_inputs, strict=True):
             if v not in self.saver and (holds or len(self.readers[v]) >= _SHARED):

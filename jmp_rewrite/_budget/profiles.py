@@ -13,7 +13,7 @@ from jmp_rewrite._budget.timeline import Span, buffer_of, timeline
 from jmp_rewrite._compat import Kind
 from jmp_rewrite._emit.program import emit
 from jmp_rewrite._ir import build, interpreter, marks
-from jmp_rewrite._ir.graph import Graph, Node, dependents, memoized, needed_for
+from jmp_rewrite._ir.graph import Graph, Node, Value, dependents, live, memoized, needed_for
 from jmp_rewrite._plan.plan import Plan
 
 
@@ -42,17 +42,41 @@ class Profile(NamedTuple):
     traits: Traits
 
 
+def roles_in(plan: Plan, of_inputs: Sequence[Role]) -> dict[Value, Role]:
+    """Those of all its values. One moves if it lies between a moving input and an output."""
+    graph, whole = plan.graph, pieces.parts_of_inputs(plan)
+    roles = dict(zip(graph.inputs, of_inputs, strict=True))
+    varying = _varying(graph.nodes, graph.inputs, of_inputs)
+    smooth = [
+        node
+        for node in graph.nodes
+        if node.name != "stop_gradient" and any(v.is_inexact for v in node.outputs)
+    ]
+    moving = dependents(smooth, (v for v, role in roles.items() if role.moves))
+    moving &= {*graph.outputs, *(v for node in live(smooth, graph.outputs) for v in node.inputs)}
+    return {
+        v: Role(v not in whole or roles[whole[v]].counted, v in varying, v in moving and v.is_inexact)
+        for v in (*graph.inputs, *(v for node in graph.nodes for v in node.outputs))
+    }
+
+
+def _varying(nodes: Sequence[Node], inputs: Sequence[Value], roles: Sequence[Role]) -> set[Value]:
+    if all(role.varies for role in roles):  # As outside any loop, where constants count too.
+        return {*inputs, *(v for node in nodes for v in node.outputs)}
+    return dependents(nodes, compress(inputs, (role.varies for role in roles)))
+
+
 def profile(plan: Plan, roles: Sequence[Role]) -> Profile:
-    program = emit(plan, plan.out_formats, True)
+    """Of its forward pass alone if it has no gradient: a program that works then asks for none."""
+    return of_gradient(plan, roles) or _measured(plan, roles, _gradient(plan, [False] * len(roles)))
+
+
+def of_gradient(plan: Plan, roles: Sequence[Role]) -> Profile | None:
     try:
-        graph = _gradient(program, [role.moves for role in roles])
-    except (NotImplementedError, TypeError, ValueError, jax.errors.UnexpectedTracerError):
-        # JAX has no gradient for it, so a program that works asks for none.
-        roles = [role._replace(moves=False) for role in roles]
-        graph = _gradient(program, [False] * len(roles))
-    role_of, whole = dict(zip(plan.graph.inputs, roles, strict=True)), pieces.parts_of_inputs(plan)
-    counted = [v not in whole or role_of[whole[v]].counted for v in plan.graph.outputs]
-    return _measured(graph, roles, counted)
+        gradient = _gradient(plan, [role.moves for role in roles])
+    except Exception:  # Users' rules may raise anything, and will again if the gradient is needed.
+        return None
+    return _measured(plan, roles, gradient)
 
 
 @memoized
@@ -77,11 +101,12 @@ def _unseen(node: Node) -> Hashable:
     return id(node.params) if has_users_rule else (call.repeats, id(node.params.get("policy")))
 
 
-def _gradient(program: Graph, moving: Sequence[bool]) -> Graph:
+def _gradient(plan: Plan, moving: Sequence[bool]) -> Graph:
     """From inputs, cotangents and a flag, to the flag, outputs and gradients.
 
     The flag passes through a barrier between the two passes, and stands in for what is missing.
     """
+    program = emit(plan, plan.out_formats, True)
     count, flag = len(program.inputs), jax.typeof(False)
     chosen = [i for i, v in enumerate(program.inputs) if moving[i] and v.is_inexact]
     floats = [v.is_inexact for v in program.outputs]
@@ -105,9 +130,9 @@ def _gradient(program: Graph, moving: Sequence[bool]) -> Graph:
     return build.closed(build.build(jaxpr), consts)
 
 
-def _measured(gradient: Graph, roles: Sequence[Role], counted_outputs: Sequence[bool]) -> Profile:
+def _measured(plan: Plan, roles: Sequence[Role], gradient: Graph) -> Profile:
     line = timeline(gradient)
-    graph, spans, results = line.graph, dict(line.spans), len(counted_outputs)
+    graph, spans, results = line.graph, dict(line.spans), len(plan.graph.outputs)
     inputs, cotangents = graph.inputs[: len(roles)], graph.inputs[len(roles) : -1]
     turn = graph.nodes.index(graph.outputs[0].node)
     outputs = list(map(buffer_of, graph.outputs[1 : 1 + results]))
@@ -116,11 +141,12 @@ def _measured(gradient: Graph, roles: Sequence[Role], counted_outputs: Sequence[
     spans.update({v: Span(turn, max(turn, spans[v].end)) for v in cotangents})
     held = {v for v, span in spans.items() if span.start < turn < span.end}
     spans.update({v: Span(spans[v].start, len(graph.nodes)) for v in gradients if v in spans})
-    counted = [*(role.counted for role in roles), *counted_outputs]
+    role_of = roles_in(plan, roles)
+    counted = [v in role_of and role_of[v].counted for v in (*plan.graph.inputs, *plan.graph.outputs)]
     for *both, counts in zip([*inputs, *outputs], [*gradients, *cotangents], counted, strict=True):
         for v in () if counts else both:
             spans.pop(v, None)
-    varying = dependents(graph.nodes, [v for v, r in zip(inputs, roles, strict=True) if r.varies])
+    varying = _varying(graph.nodes, inputs, roles)
     own = (held & varying & spans.keys()) - (set(outputs) - set(inputs))
 
     forward = dict(zip(graph.nodes[:turn], line.work, strict=False))
@@ -130,6 +156,6 @@ def _measured(gradient: Graph, roles: Sequence[Role], counted_outputs: Sequence[
         unsaved=sum(work for node, work in forward.items() if node not in again),
         holds_inputs=tuple(v in held for v in inputs),
         holds_outputs=tuple(v in held and v not in inputs for v in outputs),
-        repeatable=all(map(pieces.is_repeatable, forward)),
+        repeatable=all(map(pieces.is_repeatable, graph.nodes)),
     )
     return Profile(sum(v.bytes for v in own), line.peak(spans), sum(line.work), traits)

@@ -1,0 +1,55 @@
+"""A budget is applied when JAX differentiates the function, and says which inputs have gradients.
+
+Frozen weights make a layer save less, and a call that is never differentiated needs no plan.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+
+from jmp_rewrite import _compat
+from jmp_rewrite._budget import search
+from jmp_rewrite._plan.plan import Plan
+from jmp_rewrite._warn_once import warn_once
+
+
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    share: float
+    planned: Plan  # Without the budget.
+    tiled: search.Tiled | None  # `None` if the user chose the tiles.
+    can_wait: bool  # Whether the function may have a custom rule. Otherwise every input may move.
+    _plans: dict[tuple[bool, ...], Plan] = dataclasses.field(default_factory=dict)
+    _warned: set[str] = dataclasses.field(default_factory=set)
+
+    def run(self, run: Callable[..., list[Any]], plain: Plan, inputs: Sequence[Any]) -> list[Any]:
+        """`run` takes a plan and the inputs. It gets `plain` unless there is a derivative."""
+        if not self.can_wait:
+            return run(self._fitted((True,) * len(inputs)), *inputs)
+
+        @jax.custom_jvp
+        def autocast(*inputs: Any) -> list[Any]:
+            return run(plain, *inputs)
+
+        def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+            given = [None if isinstance(t, SymbolicZero) else t for t in tangents]
+            fitted = functools.partial(run, self._fitted(tuple(t is not None for t in given)))
+            outputs, found = _compat.jvp_of_nonzeros(fitted, primals, given)
+            return outputs, [
+                SymbolicZero(jax.typeof(x).to_tangent_aval()) if tangent is None else tangent
+                for x, tangent in zip(outputs, found, strict=True)
+            ]
+
+        autocast.defjvp(jvp, symbolic_zeros=True)
+        return autocast(*inputs)
+
+    def _fitted(self, moving: tuple[bool, ...]) -> Plan:
+        if moving not in self._plans:
+            self._plans[moving], warning = search.fit(self.planned, self.share, moving, self.tiled)
+            if warning:
+                warn_once(warning, self._warned)
+        return self._plans[moving]

@@ -1,0 +1,174 @@
+"""What a budget recomputes and tiles, from shapes alone."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from budget_cases import (
+    activations,
+    block,
+    classifier,
+    classifier_weights,
+    flops,
+    report,
+    rows,
+    scanned,
+    unrolled,
+    weights,
+    within,
+)
+from helpers import equations, normal
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+from jmp_rewrite._budget import profiles
+from jmp_rewrite._budget.choices import Choice, best_of
+
+PARAMS, X = weights(12), rows()
+MODELS = {
+    "inline": unrolled(block),
+    "jit_calls": unrolled(jax.jit(block)),
+    "one_jit": jax.jit(unrolled(block)),
+    "scan": scanned(block),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_lower_budget_is_met_with_more_work(name):
+    budgets = 1, 0.7, 0.4, 0
+    reports = [report(budget, MODELS[name], PARAMS, X) for budget in budgets]
+    shares = [activations(r) / activations(reports[0]) for r in reports]
+    work = [flops(r) / flops(reports[0]) for r in reports]
+    assert 0.55 < shares[1] <= 0.7 and 0.25 < shares[2] <= 0.4 and shares[3] < shares[2]
+    assert work == sorted(set(work))
+    assert work[1] < 1.1  # A checkpoint on every layer runs one product of six again.
+
+
+@pytest.mark.parametrize("spelling", [unrolled, scanned])
+@pytest.mark.parametrize("layers", [16, 17])
+def test_it_nests_past_a_checkpoint_on_every_layer(spelling, layers):
+    by_hand = report(None, spelling(jax.checkpoint(block)), weights(layers), X)
+    least = report(0, spelling(jax.jit(block)), weights(layers), X)
+    assert activations(least) < 0.75 * activations(by_hand)
+    assert flops(least) < 1.5 * flops(by_hand)
+
+
+def test_a_convolutional_net_that_only_narrows_is_cut_too():
+    def loss(kernels, x):
+        for kernel in kernels:
+            x = jax.nn.silu(lax.conv(x, kernel, (1, 1), "VALID"))
+        return jnp.mean(x**2)
+
+    args = [normal(0, 8, 8, 3, 3)] * 10, jax.ShapeDtypeStruct((16, 8, 32, 32), "float32")
+    assert activations(report(0.7, loss, *args)) <= 0.7 * activations(report(None, loss, *args))
+
+
+def test_the_layers_inside_a_shard_map_are_recomputed():
+    mesh = jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
+    gathered = lambda x, w: block(x, [lax.all_gather(part, "x", tiled=True) for part in w])
+    body = lambda params, x: lax.pmean(unrolled(gathered)(params, x), "x")
+    loss = jax.shard_map(body, mesh=mesh, in_specs=(P(None, "x"), P("x")), out_specs=P())
+    whole, half = (report(budget, loss, weights(6), X).memory.saved for budget in (None, 0.6))
+    assert 0.3 * whole < half <= 0.6 * whole
+
+
+def test_the_share_is_of_the_gradient_that_is_taken():
+    """The frozen layers save nothing, so recomputing them would gain nothing."""
+    deep = unrolled(jax.jit(block))
+
+    def loss(trained, frozen, x):
+        for w in zip(*frozen, strict=True):
+            x = jax.jit(block)(x, w)
+        return deep(trained, x)
+
+    whole, part = (report(budget, loss, weights(8), weights(16), X) for budget in (None, 0.6))
+    assert activations(part) <= 0.6 * activations(whole)
+    assert all(int(row.path.rpartition(":")[2]) >= 32 for row in part.memory.recomputed)
+
+
+def tiles(report):
+    return [row.reason for row in report.fusions if row.kernel == "tiles"]
+
+
+def test_tiles_are_as_large_as_the_budget_allows():
+    args = classifier_weights(2048), X
+    whole, mild, tight = (report(budget, classifier, *args) for budget in (None, 0.6, 0.15))
+    assert activations(mild) <= 0.6 * activations(whole)
+    assert activations(tight) <= 0.15 * activations(whole)
+    (large,), (small,) = ([int(reason.split()[3]) for reason in tiles(r)] for r in (mild, tight))
+    assert large > small
+
+
+def test_the_users_tiles_stay():
+    args = classifier_weights(2048), X
+    own, least = (report(budget, classifier, *args, tile_bytes=2**23) for budget in (None, 0))
+    assert tiles(least) == tiles(own) != []
+
+
+def test_the_users_checkpoints_stay():
+    loss = unrolled(jax.checkpoint(block))
+    assert flops(report(0.9, loss, weights(8), X)) > flops(report(None, loss, weights(8), X))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_call_without_a_gradient_is_left_alone():
+    args = classifier_weights(2048), X
+    names = lambda budget: [e.primitive.name for e in equations(within(budget, classifier), *args)]
+    assert names(0.01) == ["custom_jvp_call", *names(None)]
+
+
+def test_a_budget_that_cannot_be_met_gets_the_least_and_says_so():
+    args = weights(4), X
+    with pytest.warns(UserWarning, match=r"0.01 cannot be met.* 0\.\d\d of .*/dot_general") as seen:
+        jax.eval_shape(jax.grad(within(0.01, unrolled(block))), *args)
+    assert [warning.filename for warning in seen] == [__file__]
+    whole, unmet, least = (activations(report(b, unrolled(block), *args)) for b in (None, 0.01, 0))
+    assert unmet == least
+    stated = float(str(seen[0].message).split("can: ")[1].split()[0])
+    assert stated == pytest.approx(least / whole, abs=0.08)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_least_is_no_cause_for_a_warning():
+    jax.eval_shape(jax.grad(within(0, scanned(block))), PARAMS, X)
+
+
+def test_the_warning_names_what_cannot_run_twice():
+    noisy = jax.jit(lambda x, w: block(x + lax.rng_uniform(0.0, 1.0, x.shape), w))
+    with pytest.warns(UserWarning, match="rng_uniform is never recomputed"):
+        jax.eval_shape(jax.grad(within(0.01, unrolled(noisy))), weights(2), X)
+
+
+def test_a_gradient_inside_the_decorator_is_named():
+    with pytest.warns(UserWarning, match=r"jax.grad\(autocast\(f\)\)"):
+        jax.eval_shape(within(0.5, jax.grad(scanned(block))), PARAMS, X)
+
+
+def test_layers_that_are_alike_are_measured_once(monkeypatch):
+    measured, profile = [], profiles.profile
+    monkeypatch.setattr(profiles, "profile", lambda *a: measured.append(1) or profile(*a))
+
+    def count(layers):
+        measured.clear()
+        loss = within(0.7, unrolled(block), tile_bytes=2**30)
+        jax.eval_shape(jax.grad(loss), weights(layers), X)
+        return len(measured)
+
+    assert 0 < count(6) == count(18)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_pruning_keeps_the_cheapest_choice_for_every_peak(seed):
+    rng = np.random.default_rng(seed)
+
+    def choice():
+        saved, more, work = rng.integers(1, 10_000, 3).tolist()
+        return Choice(saved, saved + more, work)
+
+    heads, tails = ([choice() for _ in range(20)] for _ in range(2))
+    best = best_of([(heads[:8], tails), (heads[8:], tails)], is_whole=True)
+    every = list(itertools.starmap(Choice.then, itertools.product(heads, tails)))
+    assert len(best) < 40 and min(c.peak for c in best) == min(c.peak for c in every)
+    assert all(any(b.peak <= 1.011 * c.peak and b.work <= c.work for b in best) for c in every)
