@@ -62,7 +62,9 @@ def choices(
     node, call = step.node, _call_of(step)
     length, stacked = call.repeats, len(call.summed) + len(call.carried)
     sizes = [pieces.bytes_in(plan, v) for v in node.inputs]
-    counted = [size * role.counted * role.varies for size, role in zip(sizes, operands, strict=True)]
+    counted = [
+        size * role.counted * role.varies for size, role in zip(sizes, operands, strict=True)
+    ]
     held = sum(size for i, size in enumerate(counted) if i not in call.carried)
     state = sum(sizes[i] for i in call.carried)
     results = sum(pieces.bytes_in(plan, v) for v in node.outputs[len(call.carried) :])

@@ -55,7 +55,9 @@ def roles_in(plan: Plan, of_inputs: Sequence[Role]) -> dict[Value, Role]:
     moving = dependents(smooth, (v for v, role in roles.items() if role.moves))
     moving &= {*graph.outputs, *(v for node in live(smooth, graph.outputs) for v in node.inputs)}
     return {
-        v: Role(v not in whole or roles[whole[v]].counted, v in varying, v in moving and v.is_inexact)
+        v: Role(
+            v not in whole or roles[whole[v]].counted, v in varying, v in moving and v.is_inexact
+        )
         for v in (*graph.inputs, *(v for node in graph.nodes for v in node.outputs))
     }
 
@@ -138,11 +140,14 @@ def _measured(plan: Plan, roles: Sequence[Role], gradient: Graph) -> Profile:
     outputs = list(map(buffer_of, graph.outputs[1 : 1 + results]))
     gradients = list(map(buffer_of, graph.outputs[1 + results :]))
 
+    spans.update({v: Span(0, spans[v].end) for v in inputs})
     spans.update({v: Span(turn, max(turn, spans[v].end)) for v in cotangents})
     held = {v for v, span in spans.items() if span.start < turn < span.end}
     spans.update({v: Span(spans[v].start, len(graph.nodes)) for v in gradients if v in spans})
     role_of = roles_in(plan, roles)
-    counted = [v in role_of and role_of[v].counted for v in (*plan.graph.inputs, *plan.graph.outputs)]
+    counted = [
+        v in role_of and role_of[v].counted for v in (*plan.graph.inputs, *plan.graph.outputs)
+    ]
     for *both, counts in zip([*inputs, *outputs], [*gradients, *cotangents], counted, strict=True):
         for v in () if counts else both:
             spans.pop(v, None)

@@ -13,7 +13,7 @@ from jmp_rewrite._plan.plan import Plan
 _MARGIN = 0.97  # For the estimate's error.
 _NEARLY_THE_LEAST = 1.02  # The last bytes can cost a whole forward pass.
 _FEWEST_TILES = 4
-_SMALLEST_TILE = 1 / 32  # Of the least peak so far. Smaller ones could only add traffic.
+_SMALLEST_TILE = 1 / 16  # Of the least peak so far. Smaller ones could only add traffic.
 
 Tiled = Callable[[int], Plan]  # Plans the function again, with a size of tile.
 

@@ -6,12 +6,12 @@ program's order.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jmp_rewrite._compat import Kind
+from jmp_rewrite._compat import Call, Kind
 from jmp_rewrite._ir import memory, products
 from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, memoized, pruned, size_of
 from jmp_rewrite._ir.ops import Cost
@@ -36,7 +36,8 @@ class Span(NamedTuple):
 
 class Timeline(NamedTuple):
     graph: Graph  # With calls inlined.
-    spans: Mapping[Value, Span]  # Until the last read, even for the inputs and the outputs.
+    spans: Mapping[Value, Span]  # An input's starts at its first read. All end at their last.
+    stored: Set[Value]  # The results that reach memory, and the inputs that must be there.
     scratch: Sequence[int]  # What each node holds inside itself, as a loop does.
     work: Sequence[float]  # Each node's time, in bytes moved.
 
@@ -47,13 +48,13 @@ class Timeline(NamedTuple):
             changes[end + 1] -= v.bytes
         return int(np.max(np.cumsum(changes)[:-1] + [*self.scratch, 0]))
 
-    def temporaries(self, without: Iterable[Value] = ()) -> int:
-        """The peak of all but the inputs and `without`. Other outputs stay once they are made."""
+    def temporaries(self, without: Iterable[Value]) -> int:
+        """The peak of all other buffers. An output stays once it is made."""
         spans = dict(self.spans)
         for v in map(buffer_of, self.graph.outputs):
             if v in spans:
                 spans[v] = Span(spans[v].start, len(self.scratch))
-        for v in (*self.graph.inputs, *map(buffer_of, without)):
+        for v in map(buffer_of, without):
             spans.pop(v, None)
         return self.peak(spans)
 
@@ -72,7 +73,7 @@ def timeline(graph: Graph) -> Timeline:
     # The buffers that a kernel reads to get each value, and how many bytes of each.
     sources: dict[Value, Mapping[Value, int]] = {v: {v: v.bytes} for v in graph.inputs}
     scratch, work, kernels = [], [], []
-    unread: set[Value] = set()  # Slices of inputs, which XLA makes only when they are needed.
+    unread = set(graph.inputs)  # And their slices, which XLA makes only when they are needed.
     for time, node in enumerate(graph.nodes):
         reads = {s: size for v in node.inputs for s, size in sources.get(v, {}).items()}
         if node.name in _READS_A_PART:
@@ -99,7 +100,7 @@ def timeline(graph: Graph) -> Timeline:
         ending = [s for s in reads if spans[s].end == time and s not in kept]
         for v in _overwritten(node, writes, ending):
             spans[v] = Span(spans[v].start, time - 1)
-    return Timeline(graph, spans, scratch, work)
+    return Timeline(graph, spans, stored, scratch, work)
 
 
 def _is_a_view(node: Node) -> bool:
@@ -129,10 +130,7 @@ def _inlined(graph: Graph) -> Graph:
 
 
 def _stored(graph: Graph) -> set[Value]:
-    """The results that reach memory.
-
-    One that kernels of several stages read does, unless what it is made from is no larger.
-    """
+    """A value that kernels of several stages read is, unless what it is made from is no larger."""
     stage, leaves = memory.stages(graph.nodes), _leaves(graph)
     stored = set(map(buffer_of, graph.outputs))
     read_in: dict[Value, set[int]] = defaultdict(set)
@@ -180,10 +178,17 @@ def _inside(node: Node) -> tuple[int, float]:
         return 0, flops_of(node) / _FLOPS_PER_BYTE
     bodies, repeats = list(map(timeline, node.bodies)), size_of((node.call.repeats,))
     work = repeats * max(sum(body.work) for body in bodies)
-    if node.call.kind is Kind.LOOP:  # Its state is updated in place.
-        state = len(node.call.carried)
-        return max(body.temporaries(body.graph.outputs[:state]) for body in bodies), work
-    return repeats * max(body.temporaries(body.graph.outputs) for body in bodies), work
+    if node.call.kind is Kind.LOOP:
+        return max(_of_an_iteration(body, node.call) for body in bodies), work
+    held = (body.temporaries([*body.graph.inputs, *body.graph.outputs]) for body in bodies)
+    return repeats * max(held), work
+
+
+def _of_an_iteration(body: Timeline, loop: Call) -> int:
+    """The state is updated in place. A slice of a stack is copied if a library call reads it."""
+    inputs, whole = body.graph.inputs, len(loop.summed) + len(loop.carried)
+    fused = (v for v in inputs[whole:] if v not in body.stored)
+    return body.temporaries([*inputs[:whole], *fused, *body.graph.outputs[: len(loop.carried)]])
 
 
 def flops_of(node: Node) -> int:

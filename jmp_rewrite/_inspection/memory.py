@@ -61,14 +61,18 @@ class Memory(display.Displayed):
         ]
 
     def _recomputed_table(self, total_flops: int | None) -> Table:
-        paths, sources = ([getattr(r, name) for r in self.recomputed] for name in ("path", "source"))
+        paths, sources = (
+            [getattr(r, name) for r in self.recomputed] for name in ("path", "source")
+        )
         flops: Counter[str] = Counter()
         for name, row in zip(display.layers(paths, sources, _LAYERS), self.recomputed, strict=True):
             flops[name] += row.flops
         added = flops.total()
         share = f", or {added / max(total_flops - added, 1):.1%}" if total_flops else ""
         rows = [[name, f"{count:.3g}"] for name, count in flops.most_common()]
-        return Table(f"Recomputed, adding {added:.3g} FLOPs{share}", ["layer", "FLOPs"], rows, _LAYERS)
+        return Table(
+            f"Recomputed, adding {added:.3g} FLOPs{share}", ["layer", "FLOPs"], rows, _LAYERS
+        )
 
 
 def estimate(
@@ -77,7 +81,7 @@ def estimate(
     """`traced_with` gives the same program under another policy."""
     graph = _graph_of(program)
     by_argument: Counter[str] = Counter()
-    names = _argument_names(fun, program.traced.jaxpr.debug_info.arg_names, len(program.arguments))
+    names = _argument_names(fun, program.traced.jaxpr.debug_info.arg_names or (), len(program.arguments))
     for name, v in zip(names, graph.inputs[program.traced.closed_over :], strict=True):
         by_argument[name] += v.bytes
     visits = list(walk(graph))
@@ -105,9 +109,9 @@ def _graph_of(program: Program) -> Graph:
 
 def _peak(graph: Graph) -> int:
     line = timeline(graph)
-    outputs = line.graph.outputs
+    ends = [*line.graph.inputs, *line.graph.outputs]
     results = sum(v.bytes for v in _fresh_results(line.graph, _donated(graph)))
-    return sum(v.bytes for v in graph.inputs) + results + line.temporaries(without=outputs)
+    return sum(v.bytes for v in graph.inputs) + results + line.temporaries(without=ends)
 
 
 def _donated(graph: Graph) -> Sequence[Value]:
@@ -152,7 +156,9 @@ def _advice(program: Program, traced_with: Callable[[Policy], Program] | None) -
     device = Device.named(policy.device)
     if not (capacity := device.memory_bytes) or (peak := _on_each_device(program)) <= capacity:
         return ""
-    problem = f"It needs about {in_units(peak)}, and one {device.device_kind} has {in_units(capacity)}."
+    problem = (
+        f"It needs about {in_units(peak)}, and one {device.device_kind} has {in_units(capacity)}."
+    )
     if traced_with is None or policy.dtype in FULL_DTYPES:
         return problem
 
@@ -168,11 +174,13 @@ def _advice(program: Program, traced_with: Callable[[Policy], Program] | None) -
             "with_8bit_state."
         )
     budget = _BUDGETS[bisect.bisect(_BUDGETS, _USABLE * capacity, lo=1, key=peak_with) - 1]
-    return f"{problem} Policy(memory_budget={budget:g}) would fit, in {in_units(peak_with(budget))}."
+    return (
+        f"{problem} Policy(memory_budget={budget:g}) would fit, in {in_units(peak_with(budget))}."
+    )
 
 
 def _on_each_device(program: Program) -> int:
-    """The arguments are placed as their shardings say, and all else is taken to be spread evenly."""
+    """The arguments are placed as their shardings say, and all else is spread evenly."""
     graph, devices, own = _graph_of(program), 1, 0
     for x, v in zip(program.traced.inputs, graph.inputs, strict=True):
         sharding = getattr(x, "sharding", None) if v.size else None

@@ -86,7 +86,10 @@ def test_a_split_or_nested_scan_keeps_its_order(length, budget, reverse):
 
     args = (weights(length), jnp.full(WIDTH, 0.9)), normal(2, 2048, WIDTH)
     check(loss, args, budget, bound=1e-5)
-    assert sum(e.primitive.name == "scan" for e in equations(jax.grad(within(budget, loss)), *args)) > 2
+    assert (
+        sum(e.primitive.name == "scan" for e in equations(jax.grad(within(budget, loss)), *args))
+        > 2
+    )
 
 
 def test_a_loop_with_no_stacked_operand_is_nested_too():
