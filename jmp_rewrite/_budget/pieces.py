@@ -43,7 +43,7 @@ def split(plan: Plan) -> list[Piece]:
 
 
 def is_entered(step: Step) -> bool:
-    """Whether the budget chooses inside a call. Users' checkpoints and rules stay as they are."""
+    """Whether the budget chooses inside a call. Checkpoints, rules and fused regions stay whole."""
     call = step.node.call
     if not call or len(step.bodies) != 1 or step.node.primitive is None:
         return False

@@ -194,8 +194,8 @@ def _of_an_iteration(body: Timeline, loop: Call) -> int:
 def flops_of(node: Node) -> int:
     """Of a product, or of a kernel that stands for some."""
     if node.primitive in attention.THROUGH_XLA:
-        queries, keys = node.inputs[:2]
-        return 4 * queries.size * size_of(keys.shape[1:2])
+        queries, keys = node.inputs[:2]  # Their lengths follow the same batch axes.
+        return 4 * queries.size * size_of((keys.shape[len(queries.shape) - 4],))
     if node.name == "half_product":  # A matmul, whose arrays each have two of its three sizes.
         return 2 * math.isqrt(math.prod(v.size for v in (*node.inputs[:2], *node.outputs)))
     return products.flops(node) if node.is_product else 0
