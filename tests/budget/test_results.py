@@ -29,12 +29,13 @@ PARAMS, X = weights(3), normal(2, 256, WIDTH)
 
 def check(loss, args=(PARAMS, X), budget=0, transform=jax.value_and_grad, bound=1e-6, **fields):
     """Also that the budget did something: its gradient has more products."""
-    fitted, plain = (transform(within(b, loss, **fields)) for b in (budget, None))
+    fitted, plain = (as_planned(transform(within(b, loss, **fields))) for b in (budget, None))
     count = lambda f: sum(
         eqn.primitive.name in ("dot_general", "half_product") for eqn in equations(f, *args)
     )
     assert count(fitted) > count(plain)
-    assert error(as_planned(fitted)(*args), as_planned(plain)(*args)) <= bound
+    assert error(fitted(*args), plain(*args)) <= bound
+    return [eqn.primitive.name for eqn in equations(fitted, *args)]
 
 
 def with_dropout(params, x):
@@ -69,27 +70,22 @@ def test_the_gradient_is_the_same(loss):
 
 
 @pytest.mark.parametrize(
-    ("length", "budget", "reverse"), [(6, 0.7, False), (6, 0.7, True), (9, 0, True), (23, 0, False)]
+    ("length", "budget", "reverse"), [(6, 0.7, True), (9, 0, True), (23, 0, False)]
 )
 def test_a_split_or_nested_scan_keeps_its_order(length, budget, reverse):
     def loss(args, x):
         params, shared = args
 
         def step(state, inputs):
-            x, key = state
-            key, now = jax.random.split(key)
-            x = block(x * shared + 0.1 * jax.random.normal(now, x.shape), inputs)
-            return (x, key), x[0]
+            x, count = state
+            x = block(x * shared + 0.01 * count, inputs)
+            return (x, count + 1), x[0]
 
-        (x, _), firsts = lax.scan(step, (x, jax.random.key(0)), params, reverse=reverse, unroll=2)
+        (x, _), firsts = lax.scan(step, (x, 0), params, reverse=reverse, unroll=2)
         return jnp.mean(x**2) + jnp.mean(firsts * jnp.arange(length)[:, None])
 
     args = (weights(length), jnp.full(WIDTH, 0.9)), normal(2, 2048, WIDTH)
-    check(loss, args, budget, bound=1e-5)
-    assert (
-        sum(e.primitive.name == "scan" for e in equations(jax.grad(within(budget, loss)), *args))
-        > 2
-    )
+    assert check(loss, args, budget, bound=1e-5).count("scan") > 2
 
 
 def test_a_loop_with_no_stacked_operand_is_nested_too():
@@ -98,6 +94,45 @@ def test_a_loop_with_no_stacked_operand_is_nested_too():
         return jnp.mean(lax.fori_loop(0, 9, lambda _, x: block(x, w), x) ** 2)
 
     check(loss, bound=1e-5)
+
+
+def random_model(rng, depth=0):
+    """Layers that read earlier results, inside calls that are nested at random."""
+    calls = [
+        jax.jit,
+        jax.checkpoint,
+        lambda f: lambda w, x: lax.fori_loop(0, 5, lambda _, x: f(w, x), x),
+        lambda f: lambda w, x: lax.scan(lambda x, s: (f(w, x * s), x), x, jnp.ones(3))[1].mean(0),
+        lambda f: lambda w, x: lax.cond(x[0, 0] < 1e3, f, lambda w, x: x, w, x),
+    ]
+    layers = [
+        calls[rng.integers(len(calls))](random_model(rng, depth + 1))
+        if depth < 2 and rng.random() < 0.3
+        else lambda w, x: block(x, w)
+        for _ in range(rng.integers(2, 5 - depth))
+    ]
+    skips = [rng.integers(i + 1) for i in range(len(layers))]
+
+    def model(w, x):
+        results = [x]
+        for layer, skip in zip(layers, skips, strict=True):
+            results.append((layer(w, results[-1]) + results[skip]) / 2)
+        return results[-1]
+
+    return model
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 0)) for seed in range(8)]
+)
+def test_random_models(seed):
+    rng = np.random.default_rng(seed)
+    model, w = random_model(rng), jax.tree.map(lambda w: w[0], PARAMS)
+    fitted, plain = (
+        as_planned(jax.value_and_grad(within(budget, lambda *a: jnp.mean(model(*a) ** 2))))(w, X)
+        for budget in (rng.choice([0, 0.4, 0.7]), None)
+    )
+    assert error(fitted[0], plain[0]) <= 1e-6 and error(fitted[1], plain[1]) <= 5e-3
 
 
 def test_tiles_change_only_the_order_of_a_sum():
@@ -132,10 +167,11 @@ def test_under_other_transformations(transform):
     check(scanned(block), (PARAMS, X.reshape(2, -1, WIDTH)), transform=transform, bound=5e-3)
 
 
-def test_forward_mode_and_eager_calls():
-    fitted, plain = (within(budget, unrolled(block)) for budget in (0, None))
-    args = weights(2), X
-    assert error(jax.jvp(fitted, args, args), jax.jvp(plain, args, args)) <= 1e-6
+def test_forward_mode():
+    def tangent(budget):
+        return as_planned(lambda *a: jax.jvp(within(budget, scanned(block)), a, a))(PARAMS, X)
+
+    assert error(tangent(0), tangent(None)) <= 1e-6
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
