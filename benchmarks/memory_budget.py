@@ -28,7 +28,7 @@ from benchmarks import h100
 from benchmarks.models import GPT, MODELS, Llama, Model, ResNet, layers, llama, resnet
 from benchmarks.models.layers import DType, Tree
 
-BUDGETS = (0.8, 0.6, 0.35, 0.2, 0.0)
+BUDGETS = (0.8, 0.6, 0.35, 0.0)
 _TEXT = dict(batch_size=8, length=256, vocabulary=4096, layers=6, width=192, heads=3)
 SMALL: dict[str, Model] = {
     "gpt": GPT(**_TEXT),

@@ -68,8 +68,11 @@ def test_it_names_the_budget_that_would_fit_the_device():
     memory = amp.explain(train_step(device="H100"))(*args).memory
     assert memory.peak > 80 * GIB and memory.advice in str(memory)
     budget = float(re.search(r"memory_budget=([\d.]+)\) would fit", memory.advice)[1])
-    fitted = amp.explain(train_step(budget, device="H100"))(*args).memory
-    assert 60 * GIB < fitted.peak < 80 * GIB and not fitted.advice
+    fitted, milder = (
+        amp.explain(train_step(share, device="H100"))(*args).memory
+        for share in (budget, budget + 0.05)
+    )
+    assert fitted.peak <= 0.9 * 80 * GIB < milder.peak and not fitted.advice
 
 
 def test_it_says_when_no_budget_would():

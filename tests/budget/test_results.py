@@ -1,5 +1,7 @@
 """A budget changes what is kept and what is computed again, and never a result."""
 
+from collections import Counter
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,9 +17,10 @@ from budget_cases import (
     weights,
     within,
 )
-from helpers import as_planned, equations, error, normal
+from helpers import as_planned, error, normal
 from jax import lax
 from jax.experimental import io_callback
+from jax.extend.core import jaxprs_in_params
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -30,12 +33,16 @@ PARAMS, X = weights(3), normal(2, 256, WIDTH)
 def check(loss, args=(PARAMS, X), budget=0, transform=jax.value_and_grad, bound=1e-6, **fields):
     """Also that the budget did something: its gradient has more products."""
     fitted, plain = (as_planned(transform(within(b, loss, **fields))) for b in (budget, None))
-    count = lambda f: sum(
-        eqn.primitive.name in ("dot_general", "half_product") for eqn in equations(f, *args)
-    )
-    assert count(fitted) > count(plain)
+    found = [Counter(primitives(f.trace(*args).jaxpr)) for f in (fitted, plain)]
+    assert (found[0] - found[1]).keys() & {"dot_general", "half_product"}
     assert error(fitted(*args), plain(*args)) <= bound
-    return [eqn.primitive.name for eqn in equations(fitted, *args)]
+    return found[0]
+
+
+def primitives(jaxpr):
+    for eqn in jaxpr.eqns:
+        yield eqn.primitive.name
+        yield from (name for body in jaxprs_in_params(eqn.params) for name in primitives(body))
 
 
 def with_dropout(params, x):
@@ -85,7 +92,7 @@ def test_a_split_or_nested_scan_keeps_its_order(length, budget, reverse):
         return jnp.mean(x**2) + jnp.mean(firsts * jnp.arange(length)[:, None])
 
     args = (weights(length), jnp.full(WIDTH, 0.9)), normal(2, 2048, WIDTH)
-    assert check(loss, args, budget, bound=1e-5).count("scan") > 2
+    assert check(loss, args, budget, bound=1e-5)["scan"] > 2
 
 
 def test_a_loop_with_no_stacked_operand_is_nested_too():
@@ -224,7 +231,7 @@ def test_an_effect_runs_once_and_the_rest_is_recomputed(effect, spelling):
 def test_an_effect_in_a_forward_rule_runs_once():
     calls, noted = [], jax.custom_vjp(lambda x: x)
     noted.defvjp(lambda x: (debug_callback(calls.append, x), None), lambda _, ct: (ct,))
-    jax.jit(jax.grad(within(0, unrolled(lambda x, w: block(noted(x), w)))))(PARAMS, X)
+    jax.jit(jax.grad(within(0, unrolled(lambda x, w: block(noted(x), w))), 1))(PARAMS, X)
     jax.effects_barrier()
     assert len(calls) == 3
 
