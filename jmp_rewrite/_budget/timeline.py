@@ -14,7 +14,7 @@ import numpy as np
 from jmp_rewrite._compat import Call, Kind
 from jmp_rewrite._ir import memory, products
 from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, memoized, pruned, size_of
-from jmp_rewrite._ir.ops import Cost
+from jmp_rewrite._ir.ops import Cost, Family
 from jmp_rewrite._ir.reasons import Note, Reason
 from jmp_rewrite._kernels import attention
 
@@ -25,6 +25,8 @@ _ALIASES = frozenset(
     ["optimization_barrier", "transpose", "name", "pvary", "sharding_constraint", "device_put"]
 )
 _READS_A_PART = frozenset(["slice", "dynamic_slice", "split", "unstack", "gather"])
+_COSTLY = (Family.EXP, Family.LOG, Family.SQUASH, Family.PERIODIC)  # XLA computes these once.
+_NO_LARGER = 1.05  # But for a norm's statistics.
 
 
 class Span(NamedTuple):
@@ -158,8 +160,9 @@ def _leaves(graph: Graph) -> dict[Value, set[Value]]:
     leaves = {v: {v} for v in graph.inputs}
     for node in graph.nodes:
         found = {leaf for v in node.inputs for leaf in leaves.get(v, ())}
-        size = sum(leaf.bytes for leaf in found) if memory.fuses(node) else math.inf
-        leaves.update({v: found if size <= v.bytes else {v} for v in node.outputs})
+        is_costly = not memory.fuses(node) or node.op.family in _COSTLY
+        size = math.inf if is_costly else sum(leaf.bytes for leaf in found)
+        leaves.update({v: found if size <= _NO_LARGER * v.bytes else {v} for v in node.outputs})
     return leaves
 
 
