@@ -10,6 +10,7 @@ import argparse
 import dataclasses
 import importlib.util
 import json
+import logging
 import resource
 import statistics
 import sys
@@ -201,6 +202,7 @@ def main(argv: list[str] | None = None) -> None:
     if args.method == "compile" and not h100.available():
         sys.exit("Compiling for an H100 needs the h100 extra. To run here, use --method run.")
     jax.config.update("jax_platforms", "cpu")
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Tokamax logs each kernel that is not tuned.
 
     source = "Run on a CPU" if args.method == "run" else "Compiled for an H100, not run"
     source, budgets = f"{source}; JAX {jax.__version__}", sorted(args.budgets, reverse=True)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jmp_rewrite import _compat
@@ -20,6 +20,7 @@ from jmp_rewrite._plan.plan import Plan, Step
 
 _MOST_PIECES = 32  # In one checkpoint. It keeps the search linear in a model's depth.
 _SHARED = 3  # Pieces that read a value, from which on it is held for all of them, as a mask is.
+_CONSTANT = Role(counted=False, varies=False, moves=False)
 
 
 class Menu(NamedTuple):
@@ -53,7 +54,7 @@ class Menus:
         (step,), role_of = piece.steps, dict(zip(piece.inputs, roles, strict=True))
         node, (body,) = step.node, step.bodies
         assert node.call is not None
-        given = [role_of.get(v, Role(False, False, False)) for v in node.inputs]
+        given = [role_of.get(v, _CONSTANT) for v in node.inputs]
         operands = node.call.branches[0].operands
         made = functools.partial(self._body_with, body)
         if node.call.kind is Kind.LOOP:
@@ -62,8 +63,7 @@ class Menus:
             traits = loops.traits(step, inner.traits)
         else:
             inner = self._of_body(step, tuple(given[i] for i in operands))
-            makers = (lambda c=c: [step._replace(bodies=(made(c),))] for c in inner.choices)
-            choices = list(map(functools.partial(_on_each, step), inner.choices, makers))
+            choices = [_on_each(step, choice, made) for choice in inner.choices]
             traits = inner.traits
         holds = [*itertools.compress((node.inputs[i] for i in operands), traits.holds_inputs)]
         holds += itertools.compress(node.outputs, traits.holds_outputs)
@@ -76,22 +76,9 @@ class Menus:
         return Menu([_located(choice, step) for choice in choices], traits)
 
     def _of_body(self, step: Step, roles: tuple[Role, ...]) -> Menu:
-        (body,), call = step.bodies, step.node.call
-
-        def find() -> None:
-            self._bodies[body, roles] = _Chain(self, body, roles).menu(is_whole=False)
-
-        def find_inside(*blocks: Any) -> list[Any]:
-            find()
-            return interpreter.run(emit(body, step.results, True), blocks)
-
-        if (body, roles) not in self._bodies and step.node.name != "shard_map":
-            find()
-        elif (body, roles) not in self._bodies:  # Its collectives are traced where it binds axes.
-            pairs = zip(step.node.inputs, step.operands, strict=True)
-            avals = [v.aval_in(format.dtype) if format else v.aval for v, format in pairs]
-            _compat.trace_flat(lambda *operands: call.bind([find_inside], operands), avals)  # type: ignore[union-attr, misc, list-item]
-        return self._bodies[body, roles]
+        if (key := (step.bodies[0], roles)) not in self._bodies:
+            self._bodies[key] = _inside(step, lambda: _Chain(self, *key).menu(is_whole=False))
+        return self._bodies[key]
 
     def _body_with(self, body: Plan, choice: Choice) -> Plan:
         """Calls that make the same choice share one body, which is traced once."""
@@ -102,8 +89,26 @@ class Menus:
         return self._made[choice.makers]
 
 
-def _on_each(step: Step, choice: Choice, maker: Any) -> Choice:
+def _inside(step: Step, find: Callable[[], Menu]) -> Menu:
+    """A body's collectives can only be traced where its `shard_map` binds their axes."""
+    if step.node.name != "shard_map":
+        return find()
+    call: Any = step.node.call
+    found = []
+
+    def body(*blocks: Any) -> list[Any]:
+        found.append(find())
+        return interpreter.run(emit(step.bodies[0], step.results, True), blocks)
+
+    pairs = zip(step.node.inputs, step.operands, strict=True)
+    avals = [v.aval_in(format.dtype) if format else v.aval for v, format in pairs]
+    _compat.trace_flat(lambda *operands: call.bind([body], operands), avals)
+    return found[0]
+
+
+def _on_each(step: Step, choice: Choice, body_with: Callable[[Choice], Plan]) -> Choice:
     """A body's choice as that of its call. A `shard_map` runs it on each device."""
+    maker = lambda: [step._replace(bodies=(body_with(choice),))]
     devices = step.node.call.repeats if step.node.call else 1
     saved, peak, work = (devices * cost for cost in choice[:3])
     worst = choice.worst._replace(bytes=devices * choice.worst.bytes)

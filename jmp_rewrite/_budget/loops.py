@@ -33,9 +33,9 @@ def body_roles(step: Step, operands: Sequence[Role]) -> tuple[Role, ...]:
     call = _call_of(step)
     moves = any(role.moves for role in operands)
     return tuple(
-        Role(True, True, moves)
+        Role(counted=True, moves=moves)
         if i in call.carried
-        else Role(False, i not in call.summed, role.moves)
+        else Role(counted=False, varies=i not in call.summed, moves=role.moves)
         for i, role in enumerate(operands)
     )
 

@@ -20,6 +20,9 @@ _NEARLY_AS_LITTLE = 1.1
 _SLICES = frozenset(["slice", "split", "unstack", "squeeze", "reshape", "transpose"])
 # They declare no effect, but a second run would be seen.
 _RUN_ONCE = frozenset(["pure_callback", "rng_uniform"])
+# They are not movable, but may have no effect that anybody sees.
+_OWN_CODE = frozenset(["pallas_call", "custom_linear_solve"])
+_NAMES_AN_AXIS = frozenset(["axis_index", "pmax", "pmin"])
 
 
 class Piece(NamedTuple):
@@ -59,7 +62,10 @@ def is_repeatable(node: Node) -> bool:
         return False
     if node.call:
         return all(is_repeatable(inner) for body in node.bodies for inner in body.nodes)
-    return node.movable or node.op.collective or node.name in ("axis_index", "pmax", "pmin")
+    if node.name in _OWN_CODE and node.site:
+        with node.site.context.manager:
+            return not node.primitive.abstract_eval(*(v.aval for v in node.inputs), **node.params)[1]
+    return node.movable or node.op.collective or node.name in _NAMES_AN_AXIS
 
 
 @memoized

@@ -98,7 +98,7 @@ def signature(plan: Plan) -> Hashable:
 def _unseen(node: Node) -> Hashable:
     """Stands for the code that a node runs besides its bodies."""
     if not (call := node.call):
-        return node.movable
+        return pieces.is_repeatable(node)
     has_users_rule = call.kind in (Kind.CUSTOM_JVP, Kind.CUSTOM_VJP) and not call.rule_by_jax
     return id(node.params) if has_users_rule else (call.repeats, id(node.params.get("policy")))
 
@@ -144,13 +144,12 @@ def _measured(plan: Plan, roles: Sequence[Role], gradient: Graph) -> Profile:
     spans.update({v: Span(turn, max(turn, spans[v].end)) for v in cotangents})
     held = {v for v, span in spans.items() if span.start < turn < span.end}
     spans.update({v: Span(spans[v].start, len(graph.nodes)) for v in gradients if v in spans})
-    role_of = roles_in(plan, roles)
-    counted = [
-        v in role_of and role_of[v].counted for v in (*plan.graph.inputs, *plan.graph.outputs)
-    ]
-    for *both, counts in zip([*inputs, *outputs], [*gradients, *cotangents], counted, strict=True):
-        for v in () if counts else both:
+    counted = {v for v, role in roles_in(plan, roles).items() if role.counted}
+    ends = *plan.graph.inputs, *plan.graph.outputs
+    for end, v, derivative in zip(ends, [*inputs, *outputs], [*gradients, *cotangents], strict=True):
+        if end not in counted:  # A weight's gradient is no activation either.
             spans.pop(v, None)
+            spans.pop(derivative, None)
     varying = _varying(graph.nodes, inputs, roles)
     own = (held & varying & spans.keys()) - (set(outputs) - set(inputs))
 

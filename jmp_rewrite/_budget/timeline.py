@@ -17,6 +17,7 @@ from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, memoized, pruned,
 from jmp_rewrite._ir.ops import Cost, Family
 from jmp_rewrite._ir.reasons import Note, Reason
 from jmp_rewrite._kernels import attention
+from jmp_rewrite._kernels.cpu_forms import cpu_form_p
 
 # What a recent GPU multiplies in half precision while it moves one byte.
 _FLOPS_PER_BYTE = 200
@@ -106,7 +107,7 @@ def timeline(graph: Graph) -> Timeline:
 
 
 def _is_a_view(node: Node) -> bool:
-    return node.op.cost is Cost.VIEW or node.name in _ALIASES
+    return node.op.cost is Cost.VIEW or node.name in _ALIASES or node.primitive is cpu_form_p
 
 
 def _inlined(graph: Graph) -> Graph:

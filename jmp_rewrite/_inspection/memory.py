@@ -18,12 +18,13 @@ from jmp_rewrite._inspection.display import Table
 from jmp_rewrite._inspection.program import Program
 from jmp_rewrite._inspection.walk import walk
 from jmp_rewrite._ir import build
-from jmp_rewrite._ir.graph import Graph, Value, pruned, size_of
+from jmp_rewrite._ir.graph import Graph, Value, memoized, pruned, size_of
 from jmp_rewrite._policy import FULL_DTYPES, Policy
 
 _BUDGETS = [n / 20 for n in range(20)]
 _USABLE = 0.9  # Of a device's memory. The rest is for the runtime, and for the estimate's error.
 _LAYERS = 6
+_pruned = memoized(pruned)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +105,7 @@ def estimate(
 
 def _graph_of(program: Program) -> Graph:
     """With its kernels whole: the ops that they stand for would hold more."""
-    return pruned(build.restore(program.traced.jaxpr))
+    return _pruned(build.restore(program.traced.jaxpr))
 
 
 def _peak(graph: Graph) -> int:

@@ -73,6 +73,7 @@ def test_it_names_the_budget_that_would_fit_the_device():
         for share in (budget, budget + 0.05)
     )
     assert fitted.peak <= 0.9 * 80 * GIB < milder.peak and not fitted.advice
+    assert memory.advice.endswith(f"in {fitted.peak / GIB:.1f} GiB.")
 
 
 def test_it_says_when_no_budget_would():

@@ -19,7 +19,7 @@ from budget_cases import (
 )
 from helpers import as_planned, error, normal
 from jax import lax
-from jax.experimental import io_callback
+from jax.experimental import io_callback, pallas
 from jax.extend.core import jaxprs_in_params
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -65,6 +65,19 @@ def with_own_rule(x, w):
     halved = jax.custom_vjp(block)
     halved.defvjp(lambda *args: jax.vjp(block, *args), lambda pull_back, ct: pull_back(ct / 2))
     return halved(x, w)
+
+
+def with_own_kernel(x, w):
+    def kernel(x, out):
+        out[...] = x[...] / 2
+
+    halved = jax.custom_vjp(lambda x: pallas.pallas_call(kernel, x, interpret=True)(x))
+    halved.defvjp(lambda x: (halved(x), None), lambda _, ct: (ct / 2,))
+    return x + halved(jnp.tanh(x @ w[0])) @ w[1]
+
+
+def test_a_layer_with_a_users_kernel_is_recomputed_whole():
+    assert check(unrolled(with_own_kernel))["pallas_call"] > 3
 
 
 @pytest.mark.parametrize(
