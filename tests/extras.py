@@ -10,12 +10,15 @@ EXTRAS = {
     "equinox",
     "flax",
     "haiku",
+    "huggingface_hub",
     "hypothesis",
     "jmp",
     "keras",
     "matplotlib",
     "orbax",
+    "safetensors",
     "sklearn",
+    "tokenizers",
     "tqdm",
 }
 

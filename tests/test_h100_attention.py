@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import jmp_rewrite as amp
 from benchmarks import h100
 
-pytestmark = pytest.mark.skipif(not h100.available(), reason="needs the h100 extra")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not h100.available(), reason="needs the h100 extra")]
 AUTO, TOKAMAX = amp.Policy(dtype="bf16"), amp.Policy(dtype="bf16", attention="tokamax")
 SHAPE = jax.ShapeDtypeStruct(X.shape, X.dtype)
 
@@ -53,10 +53,22 @@ def test_vmap_of_grad_reaches_cudnn_as_a_larger_batch(with_cudnn):
 
 def test_auto_stays_clear_of_reported_faults(with_cudnn):
     assert fusions(FUSED["learned_bias"][0], AUTO, SHAPE)[0].kernel is None
-    padded = lambda x: hiding(x[:, None, None, :, 0] > 0)(x)
-    for length in (63, 192):
-        (row,) = fusions(padded, AUTO, jax.ShapeDtypeStruct((2, length, 128), X.dtype))
-        assert row.kernel != "cudnn"
+    padded = lambda x: hiding(jnp.tri(x.shape[1], dtype=bool) & (x[:, None, None, :, 0] > 0))(x)
+    for length, given in ((63, 128), (192, 256)):
+        x = jax.ShapeDtypeStruct((2, length, 128), X.dtype)
+        lines = h100.lower(gradient(padded, AUTO), x).as_text().splitlines()
+        calls = [line for line in lines if "__cudnn$fmha" in line]
+        assert len(calls) == 2 and all(f"x{given}x{given}xbf16" in call for call in calls)
+
+
+def test_a_named_device_compiles_ahead_of_time_without_its_scores():
+    """No default device is set, and cuDNN cannot be reached, so something stands in for it."""
+    f = lambda x: jax.nn.dot_product_attention(x, x, x, is_causal=True)
+    x, policy = jax.ShapeDtypeStruct((1, 2048, 8, 64), "float32"), amp.Policy(device="H100")
+    assert fusions(f, policy, x)[0].kernel == "cudnn"
+    with pytest.warns(UserWarning, match="stands in for it"):
+        cost = h100.cost_of(gradient(f, policy), x)
+    assert cost.temp_bytes < 2 * (8 * 2048 * 2048)
 
 
 def test_an_export_holds_no_kernel(with_cudnn):
@@ -73,7 +85,8 @@ def test_tokamax_compiles_with_no_other_product(f):
         assert fusions(f, TOKAMAX, SHAPE)[0].kernel == "tokamax"
         cost = h100.cost_of(gradient(f, TOKAMAX), SHAPE)
     assert sum("mosaic" in (kernel.target or "") for kernel in cost.kernels) in (2, 3)
-    assert not cost.product_dtypes
+    # A bias may lower a whole row, and plain ops then take over when the program runs.
+    assert not cost.product_dtypes or f is FUSED["learned_bias"][0]
 
 
 def test_tokamax_adds_no_collective():

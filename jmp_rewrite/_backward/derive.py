@@ -15,6 +15,7 @@ from jax.extend.core import primitives
 
 from jmp_rewrite._backward import pieces
 from jmp_rewrite._ir.graph import FLOAT32, Builder, Function, Graph, Node, Value
+from jmp_rewrite._ir.reasons import Note, Reason
 from jmp_rewrite._kernels.products import half_product_p
 
 _LINEAR = frozenset(["reshape", "squeeze", "transpose", "broadcast_in_dim", "reduce_sum", "neg"])
@@ -207,11 +208,36 @@ _SOFTMAX_TANGENT = Function("softmax_tangent", _softmax_tangent)
 
 def _of_softmax(deriver: _Deriver, node: Node, operands: list[Value], tangents: list[Any]) -> _Own:
     """In terms of the result alone, and of its half copy if the forward pass uses only that."""
+    if len(operands) > 1:
+        return None if tangents[1] else _of_softmax_with_dropout(deriver, node, operands, tangents)
     (result,) = deriver.copy(node, operands)
     half = deriver.half_copy(node, result)
+    if half and node.weighs_values:  # XLA would compute it again for dropout, from float32 scores.
+        (half,) = deriver.builder.barrier([half], node.site, Note(Reason.WEIGHTS, added=True))
     y = deriver.builder.cast(half, FLOAT32, node.site, node.note) if half else result
     inputs, axes = [y, tangents[0]], node.params["axes"]
-    return result, deriver.add(node, _SOFTMAX_TANGENT, inputs, result.aval, axes=axes)
+    tangent = deriver.add(node, _SOFTMAX_TANGENT, inputs, result.aval, axes=axes)
+    return y if node.weighs_values else result, tangent
+
+
+_FAINT = 2.0**-63  # Half of bfloat16's range down, and far below the rounding of any sum.
+_NEVER_ZERO = Function("select_n", lambda x: [jnp.where(jnp.abs(x) < _FAINT, _FAINT, x)])
+_QUOTIENT = Function("div", lambda x, y: [x / y])
+_PRODUCT = Function("mul", lambda x, y: [x * y])
+
+
+def _of_softmax_with_dropout(
+    deriver: _Deriver, node: Node, operands: list[Value], tangents: list[Any]
+) -> _Own:
+    """A dropped weight is made faint, not zero, so that the product's operand also holds `y`."""
+    (scores, factor), aval = operands, node.outputs[0].aval
+    faint = deriver.add(node, _NEVER_ZERO, [factor], aval)
+    (result,) = deriver.copy(node, [scores, faint])
+    half = deriver.half_copy(node, result)
+    saved = deriver.builder.cast(half, FLOAT32, node.site, node.note) if half else result
+    y = deriver.add(node, _QUOTIENT, [saved, faint], aval)
+    tangent = deriver.add(node, _SOFTMAX_TANGENT, [y, tangents[0]], aval, axes=node.params["axes"])
+    return result, deriver.add(node, _PRODUCT, [tangent, factor], aval)
 
 
 def _pick(x: Any, indices: Any, *, axis: int, clip: bool, shape: tuple[int, ...]) -> list[Any]:

@@ -15,7 +15,7 @@ from jax import lax
 
 from jmp_rewrite import _compat
 from jmp_rewrite._compat import Branch, Call, Kind
-from jmp_rewrite._fuse import bodies, regions, sharing, skipping, tiles
+from jmp_rewrite._fuse import bodies, dropout, regions, sharing, skipping, tiles
 from jmp_rewrite._fuse.bodies import Keys
 from jmp_rewrite._fuse.forms import Form, Roles
 from jmp_rewrite._fuse.layouts import Axis, Layout, arranged
@@ -80,9 +80,11 @@ def choose(
         raise Refused(_joined(why, "blocks: its mask hides too few keys"))
     reason = f"in {len(blocks)} blocks of rows, which read {work:.0%} of the keys"
     fusion = Fusion("attention", "tiles" if is_tiled else "blocks", _joined(why, reason))
+    has_dropout = dropout.follows(graph, chain.softmax, options)
 
     def make_body(site: Site) -> tuple[Graph, Call]:
         body = _Body(region, key_axes, fusion, skip, _result_layout(match)).of(blocks)
+        body = dropout.merge(body, options, lambda _: has_dropout)
         body = tiles.tile(body, options.tile_bytes or 0, fusion) if is_tiled else body
         call = Call(Kind.REGION, [Branch(None, range(len(body.inputs)))], _as_a_jit())
         return sharing.relative(body, site), call
@@ -93,6 +95,7 @@ def choose(
         tuple(blocks),
         skip.lost_rows,
         skip.form,
+        has_dropout,
         tuple(v.aval for v in skip.operands),
     )
     body, call = shared.get(region, site, settings, make_body)

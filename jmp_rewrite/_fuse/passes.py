@@ -1,11 +1,12 @@
 """The order of the passes, and which calls are inlined so that a match can cross them."""
 
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
 from jmp_rewrite._compat import Kind
-from jmp_rewrite._fuse import activations, attention, chains, scales, tiles
+from jmp_rewrite._fuse import activations, attention, chains, dropout, scales, tiles
 from jmp_rewrite._fuse.masks import Known, Masks
 from jmp_rewrite._fuse.options import Fusion, Options
 from jmp_rewrite._ir import build
@@ -29,6 +30,7 @@ def fuse(graph: Graph, options: Options, known: Mapping[int, Any] = MappingProxy
     graph = _with_fused_bodies(graph, options, masks_of(graph))
     graph = activations.recognize_softmax(graph, options.overridden)
     graph = _across_calls(graph, with_attention, _splitting_attention)
+    graph = dropout.merge(graph, options, functools.partial(dropout.follows, graph, options=options))
     graph = scales.move_to_operands(graph) if options.moves_scales else graph
     if limit := options.tile_bytes:
         graph = _across_calls(

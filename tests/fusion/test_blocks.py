@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from attention_cases import KEY, fusions, largest_error
-from helpers import HALVES, TOLERANCE, equations, normal
+from helpers import HALVES, TOLERANCE, equations, error, normal
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -119,9 +119,34 @@ def test_large_scores_are_as_accurate_as_in_a_kernel(fields, dtype):
 
 
 def test_the_scores_are_not_saved_in_float32():
-    half = amp.autocast(attention(lambda s: s, dropped), policy=AUTO)
-    saved = amp.explain(jax.grad(lambda *x: half(*x).sum(), (0, 1, 2)))(*shapes(512)).saved
-    assert max(value.bytes for value in saved) == 2 * (2 * 2 * 512 * 512)
+    assert max(saved_bytes(attention(lambda s: s, dropped), 512)) == 2 * (2 * 2 * 512 * 512)
+
+
+def saved_bytes(f, length):
+    half = amp.autocast(f, policy=AUTO)
+    saved = amp.explain(jax.grad(lambda *x: half(*x).sum(), (0, 1, 2)))(*shapes(length)).saved
+    return [value.bytes for value in saved]
+
+
+def shared_dropout(weights):
+    return jnp.where(jax.random.bernoulli(KEY, 0.9, weights.shape[2:]), weights / 0.9, 0)
+
+
+@pytest.mark.parametrize(("edit", "share"), [(lambda s: s, 1), (causal, 0.625)])
+def test_dropout_saves_one_array_of_weights(edit, share):
+    f = attention(edit, shared_dropout)
+    assert sum(saved_bytes(f, 1024)) < 1.75 * share * 2 * (2 * 2 * 1024 * 1024)
+    for policy in (AUTO, amp.Policy(dtype="bf16", attention="blocks")):
+        assert largest_error(f, policy, *QKV) < TOLERANCE["bfloat16"]
+
+
+def test_a_mask_after_the_softmax_gives_exact_zeros_in_training():
+    """Unlike dropout's, it may hide a value of any size."""
+    q, k, v = QKV
+    hidden = lambda weights: jnp.where(np.arange(T) > 0, dropped(weights), 0)
+    f, v = attention(lambda s: s, hidden), v.at[:, :, 0].set(1e30)
+    out, _ = jax.vjp(amp.autocast(f, policy=AUTO), q, k, v)
+    assert error(out, f(q, k, v)) < TOLERANCE["bfloat16"]
 
 
 def test_alike_layers_share_their_blocks():
