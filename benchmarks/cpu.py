@@ -1,4 +1,4 @@
-"""A GPT and an MLP on this CPU: float32, cast by hand, `autocast`, and PyTorch's CPU autocast.
+"""Models on this CPU: float32, cast by hand, `autocast`, and PyTorch's CPU autocast.
 
     python -m benchmarks.cpu
 
@@ -8,55 +8,88 @@ It prints each one's speed as a multiple of float32's. All are timed in turns, i
 import argparse
 import importlib.util
 import statistics
+import time
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
 from benchmarks import steps
-from benchmarks.models import GPT, MLP, Model
-from benchmarks.timing import seconds_per_step
+from benchmarks.models import GPT, MLP, DenseNet, Llama, Model, ResNet, RevNet, UNet
+from benchmarks.models.variations import Experts, LoRA
 from jmp_rewrite._devices import cpu_has_bfloat16_units
 
-MODELS: dict[str, Any] = {
-    "gpt": GPT(batch_size=2, length=256, layers=2, vocabulary=2048),
-    "mlp": MLP(batch_size=1, length=512, layers=2, vocabulary=1024),
+Run = Callable[[], object]
+
+_TEXT = dict(batch_size=2, length=1024, layers=2, vocabulary=8192)
+_IMAGES = dict(batch_size=8, image_size=64)
+MODELS: dict[str, Model] = {
+    "gpt": GPT(**_TEXT),
+    "gpt-4k": GPT(**_TEXT | dict(batch_size=1, length=4096)),
+    "llama": Llama(**_TEXT),
+    "mlp": MLP(**_TEXT),
+    "experts": Experts(**_TEXT),
+    "lora": LoRA(**_TEXT),
+    "resnet50": ResNet(**_IMAGES),
+    "densenet121": DenseNet(**_IMAGES),
+    "revnet56": RevNet(**_IMAGES),
+    "unet": UNet(**_IMAGES),
 }
-VARIANTS = ("float32", "by-hand", "autocast-bf16")
+COLUMNS = {
+    "by-hand": "by hand",
+    "autocast-unfused": '`attention="off"`',
+    "autocast-bf16": "`autocast`",
+    "torch-bf16": "PyTorch",
+}
 
 
-def jax_step(model: Model, mode: str, variant: str) -> Callable[[int], None]:
+def jax_run(model: Model, mode: str, variant: str) -> Run:
     step = steps.build(model, mode, variant)
     compiled, args = jax.jit(step.run), jax.device_put((step.init(model.init()), model.batch()))
+    return lambda: jax.block_until_ready(compiled(*args))
 
-    def run(count: int) -> None:
-        for _ in range(count):
-            jax.block_until_ready(compiled(*args))
 
-    return run
+def runs_of(model: Model, mode: str) -> dict[str, Run]:
+    variants = [v for v in steps.VARIANTS if v == "float32" or v in COLUMNS]
+    runs = {v: jax_run(model, mode, v) for v in variants if steps.applies(model, mode, v)}
+    if type(model) in (GPT, MLP, ResNet) and importlib.util.find_spec("torch"):
+        from benchmarks import torch_models
+
+        run = torch_models.runner(model, mode, "cpu")
+        runs["torch-bf16"] = lambda: run(1)
+    return runs
+
+
+def seconds(run: Run) -> float:
+    run()  # XLA frees a program's temporaries late, which would count against the next one.
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def row(model: Model, mode: str, rounds: int) -> list[str]:
+    runs = runs_of(model, mode)
+    turns = [{name: seconds(run) for name, run in runs.items()} for _ in range(rounds)]
+    medians = {name: statistics.median(turn[name] for turn in turns) for name in runs}
+    plain = medians["float32"]
+    speeds = (f"{plain / medians[name]:.2f}" if name in runs else "" for name in COLUMNS)
+    return [f"{plain * 1e3:.0f}", *speeds]
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args(argv).rounds
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["gpt", "gpt-4k", "mlp"])
+    parser.add_argument("--modes", nargs="+", choices=("grad", "apply"), default=["grad", "apply"])
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args(argv)
     jax.config.update("jax_platforms", "cpu")
-    with_torch = importlib.util.find_spec("torch") is not None
-    names = [*VARIANTS[1:], *["torch-bf16"] * with_torch]
     units = "with" if cpu_has_bfloat16_units() else "without"
     print(f"Run on a CPU {units} bfloat16 instructions; JAX {jax.__version__}\n")
-    print(f"| model | mode | float32, ms | {' | '.join(names)} |\n{'| --- ' * (3 + len(names))}|")
-    for name, model in MODELS.items():
-        for mode in ("apply", "grad"):
-            runs = [jax_step(model, mode, variant) for variant in VARIANTS]
-            if with_torch:
-                from benchmarks import torch_models
-
-                runs.append(torch_models.runner(model, mode, "cpu"))
-            timed = [[seconds_per_step(run, 0.3) for run in runs] for _ in range(rounds)]
-            plain, *others = map(statistics.median, zip(*timed, strict=True))
-            speeds = " | ".join(f"{plain / seconds:.2f}" for seconds in others)
-            print(f"| {name} | {mode} | {plain * 1e3:.0f} | {speeds} |", flush=True)
+    header = ["model", "mode", "float32, ms", *COLUMNS.values()]
+    print(f"| {' | '.join(header)} |\n{'| --- ' * len(header)}|")
+    for name in options.models:
+        for mode in options.modes:
+            cells = row(MODELS[name], mode, options.rounds)
+            print(f"| {' | '.join([name, mode, *cells])} |", flush=True)
 
 
 if __name__ == "__main__":
