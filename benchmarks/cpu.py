@@ -60,7 +60,7 @@ def runs_of(model: Model, mode: str) -> dict[str, Run]:
 
 
 def seconds(run: Run) -> float:
-    run()  # XLA frees a program's temporaries late, which would count against the next one.
+    time.sleep(0.2)  # XLA frees the last step's temporaries late, and PyTorch's threads still spin.
     start = time.perf_counter()
     run()
     return time.perf_counter() - start
@@ -68,8 +68,8 @@ def seconds(run: Run) -> float:
 
 def row(model: Model, mode: str, rounds: int) -> list[str]:
     runs = runs_of(model, mode)
-    turns = [{name: seconds(run) for name, run in runs.items()} for _ in range(rounds)]
-    medians = {name: statistics.median(turn[name] for turn in turns) for name in runs}
+    turns = [{name: seconds(run) for name, run in runs.items()} for _ in range(1 + rounds)]
+    medians = {name: statistics.median(turn[name] for turn in turns[1:]) for name in runs}
     plain = medians["float32"]
     speeds = (f"{plain / medians[name]:.2f}" if name in runs else "" for name in COLUMNS)
     return [f"{plain * 1e3:.0f}", *speeds]
@@ -79,7 +79,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["gpt", "gpt-4k", "mlp"])
     parser.add_argument("--modes", nargs="+", choices=("grad", "apply"), default=["grad", "apply"])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args(argv)
     jax.config.update("jax_platforms", "cpu")
     units = "with" if cpu_has_bfloat16_units() else "without"
