@@ -17,7 +17,7 @@ _ADVICE = "it is over 1 GiB: Policy(tile_bytes=2**27) would compute it in blocks
 
 @dataclasses.dataclass(frozen=True)
 class Fusion:
-    kind: str  # "attention" or "loss".
+    kind: str  # "attention", "loss", or "softmax" for one that is no attention.
     kernel: str | None
     reason: str
     path: str  # Of its first product.
