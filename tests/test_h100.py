@@ -12,7 +12,10 @@ import jmp_rewrite as amp
 from benchmarks import bytes_sent, h100, steps
 from benchmarks.models import GPT, DenseNet, ResNet, UNet, layers
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not h100.available(), reason="needs the h100 extra")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not h100.available(), reason="needs the h100 extra"),
+]
 
 # The same step compiles to 1.10 with JAX 0.10.2, and to 1.06 with 0.12.1.
 GPT_TRAFFIC = 1.11 if jax.__version_info__ < (0, 12) else 1.08

@@ -13,7 +13,10 @@ from jax.sharding import PartitionSpec as P
 import jmp_rewrite as amp
 from benchmarks import h100
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not h100.available(), reason="needs the h100 extra")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not h100.available(), reason="needs the h100 extra"),
+]
 AUTO, TOKAMAX = amp.Policy(dtype="bf16"), amp.Policy(dtype="bf16", attention="tokamax")
 SHAPE = jax.ShapeDtypeStruct(X.shape, X.dtype)
 

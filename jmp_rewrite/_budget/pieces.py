@@ -64,7 +64,9 @@ def is_repeatable(node: Node) -> bool:
         return all(is_repeatable(inner) for body in node.bodies for inner in body.nodes)
     if node.name in _OWN_CODE and node.site:
         with node.site.context.manager:
-            return not node.primitive.abstract_eval(*(v.aval for v in node.inputs), **node.params)[1]
+            return not node.primitive.abstract_eval(*(v.aval for v in node.inputs), **node.params)[
+                1
+            ]
     return node.movable or node.op.collective or node.name in _NAMES_AN_AXIS
 
 

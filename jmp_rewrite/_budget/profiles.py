@@ -146,7 +146,9 @@ def _measured(plan: Plan, roles: Sequence[Role], gradient: Graph) -> Profile:
     spans.update({v: Span(spans[v].start, len(graph.nodes)) for v in gradients if v in spans})
     counted = {v for v, role in roles_in(plan, roles).items() if role.counted}
     ends = *plan.graph.inputs, *plan.graph.outputs
-    for end, v, derivative in zip(ends, [*inputs, *outputs], [*gradients, *cotangents], strict=True):
+    for end, v, derivative in zip(
+        ends, [*inputs, *outputs], [*gradients, *cotangents], strict=True
+    ):
         if end not in counted:  # A weight's gradient is no activation either.
             spans.pop(v, None)
             spans.pop(derivative, None)

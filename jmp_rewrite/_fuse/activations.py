@@ -11,7 +11,9 @@ from jmp_rewrite._ir.axes import moved_axes
 from jmp_rewrite._ir.graph import Builder, Function, Graph, Node, Value, pruned
 
 
-def _softmax(x: Any, factor: Any = None, *, axes: tuple[int, ...], shifted: bool, **_: Any) -> list[Any]:
+def _softmax(
+    x: Any, factor: Any = None, *, axes: tuple[int, ...], shifted: bool, **_: Any
+) -> list[Any]:
     if shifted:
         x = x - lax.stop_gradient(jnp.max(x, axes, keepdims=True, initial=-jnp.inf))
     powers = jnp.exp(x)

@@ -30,7 +30,9 @@ def fuse(graph: Graph, options: Options, known: Mapping[int, Any] = MappingProxy
     graph = _with_fused_bodies(graph, options, masks_of(graph))
     graph = activations.recognize_softmax(graph, options.overridden)
     graph = _across_calls(graph, with_attention, _splitting_attention)
-    graph = dropout.merge(graph, options, functools.partial(dropout.follows, graph, options=options))
+    graph = dropout.merge(
+        graph, options, functools.partial(dropout.follows, graph, options=options)
+    )
     graph = scales.move_to_operands(graph) if options.moves_scales else graph
     if limit := options.tile_bytes:
         graph = _across_calls(

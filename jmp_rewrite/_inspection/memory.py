@@ -82,7 +82,9 @@ def estimate(
     """`traced_with` gives the same program under another policy."""
     graph = _graph_of(program)
     by_argument: Counter[str] = Counter()
-    names = _argument_names(fun, program.traced.jaxpr.debug_info.arg_names or (), len(program.arguments))
+    names = _argument_names(
+        fun, program.traced.jaxpr.debug_info.arg_names or (), len(program.arguments)
+    )
     for name, v in zip(names, graph.inputs[program.traced.closed_over :], strict=True):
         by_argument[name] += v.bytes
     visits = list(walk(graph))

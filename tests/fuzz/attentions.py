@@ -84,7 +84,9 @@ class _Attention:
                 s
                 + fill * (1 - floats(jnp.abs(2 * m.astype("int32") - 1) - (~m).astype("int32") * 2))
             ),
-            summed=lambda s, m: s + (jnp.where(m, 0.0, fill) + jnp.arange(self.keys, dtype="float32")),
+            summed=lambda s, m: (
+                s + (jnp.where(m, 0.0, fill) + jnp.arange(self.keys, dtype="float32"))
+            ),
             mild=lambda s, m: jnp.where(m, s, np.float32(-3)),
         )
         finite = ["one_minus", "integers", *["not_a_mask"] * bool(fill > -1e30)] * bool(
