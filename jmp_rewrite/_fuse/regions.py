@@ -218,7 +218,7 @@ class _Search:
         families = {node.op.family for node in others}
         if any(n.name == "softmax" for n in others) or {Family.EXP, Family.SUM} <= families:
             return "attention"
-        # Experts' layers are batched too, but their weights are given, and not square with the rows.
+        # Experts' layers are batched too, but their weights are given, and not square with rows.
         keys = self.dot.inputs[self.found[self.dot].index(None)]
         has_keys = self.columns == self.length or memory.viewed(keys).node
         return "attention" if products.batch_axes(self.dot)[0] and has_keys else None
@@ -254,6 +254,8 @@ class _Search:
 
     def _maker(self, value: Value, rows: Rows | None) -> tuple[Node, list[Rows | None]] | None:
         node = value.node
+        if node and value.scalar is not None and not value.shape:  # So that it stays known.
+            return node, [None] * (len(node.inputs) + 1)
         if not node or not rows or value.size < self.length * self.columns:
             return None
         found = rows_of(node, len(node.inputs), rows, self.length)

@@ -84,7 +84,7 @@ def problem(backend: Backend, q: Any, k: Any, v: Any, *arrays: Any, spec: Spec) 
     mask, lengths = _mask_of_keys(form, arrays, keys), None
     if form.mask_arrays:
         k = _without_hidden_keys(k, form, arrays, q.shape[-4])
-    # Without a band or a bias the order of the keys does not matter, so any mask of keys is a count.
+    # Without a band or a bias the keys' order does not matter, so any mask of keys is a count.
     is_a_count = all(x.dtype == jnp.int32 for x in _varying_with_keys(form, arrays))
     has_lengths = form.window is None and (is_a_count or not (form.causal or form.biases))
     if (

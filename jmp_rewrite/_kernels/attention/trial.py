@@ -150,7 +150,7 @@ def _example(kind: _Kind) -> tuple[tuple[Step, ...], list[Any], Any]:
     steps += [Scale(1 / _CAP), Tanh(), Scale(_CAP)] if kind.cap else []
     arrays: list[Any] = []
     if kind.mask_heads:
-        arrays.append((rng.random(scores(kind.mask_heads)) < 0.7))
+        arrays.append(rng.random(scores(kind.mask_heads)) < 0.7)
     if kind.lengths:
         arrays.append(np.int32([kind.keys, kind.keys // 3]).reshape(_BATCH, 1, 1, 1, 1))
     masks = tuple(range(len(arrays)))
