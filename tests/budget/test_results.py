@@ -90,7 +90,7 @@ def test_the_gradient_is_the_same(loss):
 
 
 @pytest.mark.parametrize(
-    ("length", "budget", "reverse"), [(6, 0.7, True), (9, 0, True), (23, 0, False)]
+    ("length", "budget", "reverse"), [(6, 0.3, True), (9, 0, True), (23, 0, False)]
 )
 def test_a_split_or_nested_scan_keeps_its_order(length, budget, reverse):
     def loss(args, x):

@@ -69,21 +69,22 @@ def test_calibrate_takes_a_train_step():
 
 
 def test_wrong_integers_count_and_are_mended():
-    def f(x):
-        totals = jnp.tri(64) @ (100 + x[:, 0])
+    def f(x, triangle):
+        totals = triangle @ (100 + x[:, 0])
         return jnp.tanh(x @ W), totals > jnp.cumsum(100 + x[:, 0]) + 0.01
 
-    assert amp.diagnose(f, dtype="bf16")(X).error > 0.1
-    assert amp.calibrate(f, [(X,)], dtype="bf16").keep_float32 == ("/dot_general:0",)
+    args = X, jnp.tri(64)  # As an argument, it shows only in the data.
+    assert amp.diagnose(f, dtype="bf16")(*args).error > 0.1
+    assert amp.calibrate(f, [args], dtype="bf16").keep_float32 == ("/dot_general:0",)
 
 
 def test_the_rounding_that_does_the_harm_is_named():
-    def f(x, w):
+    def f(x, w, one_hot):
         h = jnp.tanh(x @ w)
-        boxes = jax.nn.one_hot(jnp.arange(64) % 16, 16) @ (1000 + w)
+        boxes = one_hot @ (1000 + w)
         return h @ w + (boxes - 1000)
 
-    found = amp.diagnose(f, dtype="bf16")(X, W)
+    found = amp.diagnose(f, dtype="bf16")(X, W, jax.nn.one_hot(jnp.arange(64) % 16, 16))
     assert f"{__file__}:{f.__code__.co_firstlineno + 2}" in found.advice
     assert "full_precision()" in found.advice and found.keep_float32 == ("/dot_general:1",)
 
