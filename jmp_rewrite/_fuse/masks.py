@@ -93,8 +93,8 @@ class Masks:
     def _find(self, value: Value, depth: int) -> _Found:
         if value.scalar is not None:
             return Choice.constant(value.scalar)
-        if not all(isinstance(size, int) for size in value.shape):
-            return None
+        if value.dtype is None or not all(isinstance(size, int) for size in value.shape):
+            return None  # A ref, which can change, or a symbolic size.
         given = self._known.get(value, value.constant)
         if isinstance(given, Known):
             rest = () if given.whole else (Test.of(value, given.bounds.on),)
