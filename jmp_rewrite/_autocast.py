@@ -51,8 +51,8 @@ def autocast(
     is traced, so it must be pure, as for `jax.jit`.
 
         >>> import jax.numpy as jnp, jmp_rewrite as amp
-        >>> square = amp.autocast(lambda x: x @ x, dtype="bfloat16")
-        >>> square(jnp.full(8, 1.003, "float32"))  # bfloat16 rounds the operands to 1.
+        >>> dot = amp.autocast(jnp.dot, dtype="bfloat16")
+        >>> dot(jnp.full(8, 1.003, "float32"), jnp.ones(8))  # bfloat16 rounds 1.003 to 1.
         Array(8., dtype=float32)
 
     Args:

@@ -41,6 +41,9 @@ half, optimizer = amp.autocast(loss, dtype="float16"), amp.with_loss_scaling(opt
 step = lambda w, state: optimizer.update(jax.grad(amp.scaled(half, state))(w), state)[0]
 assert set(products(step, w, optimizer.init(w))) == {"float16"}
 assert error(jax.jit(step)(w, optimizer.init(w)), -jax.jit(jax.grad(loss))(w)) < 6e-3
+
+large = normal(2, 1, 256), normal(3, 256, 256)  # The CPU's lowering looks at such a product.
+assert 0 < error(jax.jit(amp.autocast(jnp.dot, dtype="bfloat16"))(*large), jnp.dot(*large)) < 6e-3
 """
 
 

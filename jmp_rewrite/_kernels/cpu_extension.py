@@ -21,7 +21,7 @@ def _load() -> ModuleType | None:
     try:
         for name in _KERNELS:
             _compat.register_cpu_kernel(f"jmp_rewrite_{name}", getattr(extension, name))
-    except jax.errors.JaxRuntimeError as error:
+    except (ImportError, jax.errors.JaxRuntimeError) as error:
         warnings.warn(
             "jmp_rewrite leaves l2_normalize and products with one row to XLA on the CPU, because "
             "this jaxlib refuses its kernels. To get them back, upgrade or reinstall jmp_rewrite. "

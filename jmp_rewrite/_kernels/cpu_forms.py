@@ -78,7 +78,11 @@ class _Operand(NamedTuple):
 def _lower(ctx: Any, result: Any) -> Any:
     if tuple(ctx.module_context.platforms) != ("cpu",):
         return [result]
-    target, dot = _compat.lowering_target(ctx), stablehlo.producer(result, "dot_general")
+    try:
+        target = _compat.lowering_target(ctx)
+    except ImportError:  # A new JAX has moved a private name. The product is right as it is.
+        return [result]
+    dot = stablehlo.producer(result, "dot_general")
     if not (target.is_local and dot and all(map(stablehlo.float_type, dot.operands))):
         return [result]
     operands = map(_operand, dot.operands, stablehlo.dot_axes(dot))

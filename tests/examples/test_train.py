@@ -27,6 +27,7 @@ def test_half_precision_is_within_a_point_of_float32(capsys, tmp_path):
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_only_scaled_float16_survives_tiny_gradients(capsys):
     train.main(["--text-steps", "0", "--loss-weight", "1e-6"])
     accuracy = {name: row[0] for name, row in read_table(capsys.readouterr().out).items()}

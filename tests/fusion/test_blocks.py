@@ -119,13 +119,13 @@ def test_large_scores_are_as_accurate_as_in_a_kernel(fields, dtype):
 
 
 def test_the_scores_are_not_saved_in_float32():
-    assert max(saved_bytes(attention(lambda s: s, dropped), 512)) == 2 * (2 * 2 * 512 * 512)
+    largest = max(v.bytes for v in saved(attention(lambda s: s, dropped), 512))
+    assert largest == 2 * (2 * 2 * 512 * 512)
 
 
-def saved_bytes(f, length):
+def saved(f, length):
     half = amp.autocast(f, policy=AUTO)
-    saved = amp.explain(jax.grad(lambda *x: half(*x).sum(), (0, 1, 2)))(*shapes(length)).saved
-    return [value.bytes for value in saved]
+    return amp.explain(jax.grad(lambda *x: half(*x).sum(), (0, 1, 2)))(*shapes(length)).saved
 
 
 def shared_dropout(weights):
@@ -135,7 +135,8 @@ def shared_dropout(weights):
 @pytest.mark.parametrize(("edit", "share"), [(lambda s: s, 1), (causal, 0.625)])
 def test_dropout_saves_one_array_of_weights(edit, share):
     f = attention(edit, shared_dropout)
-    assert sum(saved_bytes(f, 1024)) < 1.75 * share * 2 * (2 * 2 * 1024 * 1024)
+    weights = [v for v in saved(f, 1024) if v.dtype == jnp.bfloat16 and "dot_general" not in v.path]
+    assert sum(v.bytes for v in weights) == share * 2 * (2 * 2 * 1024 * 1024)
     for policy in (AUTO, amp.Policy(dtype="bf16", attention="blocks")):
         assert largest_error(f, policy, *QKV) < TOLERANCE["bfloat16"]
 

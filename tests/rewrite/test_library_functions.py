@@ -1,5 +1,7 @@
 """JAX's own functions between two products, as users write them."""
 
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -73,7 +75,9 @@ def test_value_and_gradient(name):
 
 
 @pytest.mark.parametrize("mode", [jax.checking_leaks, jax.disable_jit, jax.debug_nans])
-def test_debugging_modes(mode):
+def test_debugging_modes(mode, request):
+    gc.freeze()  # The check for leaks would search all that earlier tests left, at every trace.
+    request.addfinalizer(gc.unfreeze)
     loss = lambda w: jax.nn.softmax(X + jax.jit(lambda h: jax.nn.relu(h) @ w)(X @ w))[0, 0]
     with mode():
         actual = jax.grad(amp.autocast(loss, dtype="float16"))(W)

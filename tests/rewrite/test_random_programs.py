@@ -131,7 +131,9 @@ def distance(actual, expected):
     return max(np.linalg.norm(a - e) / max(1, np.linalg.norm(e)) for a, e in pairs)
 
 
-@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * ("_of_" in n)) for n in TRANSFORMS]
+)
 @seeded(6)
 @given(program=programs, dtype=st.sampled_from(HALVES))
 def test_random_programs(name, program, dtype):
