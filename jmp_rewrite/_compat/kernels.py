@@ -13,7 +13,7 @@ from unittest import mock
 import jax
 from jax.extend.backend import get_default_device
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters.mlir import lower_fun
 from jax.sharding import AbstractMesh
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -99,7 +99,7 @@ def lower_unsharded(fun: Callable[..., Any], ctx: Any, args: Sequence[Any], many
         # Users cannot act on it: when Triton goes, `triton_can_lower` notices.
         warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
         avals = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
-        return mlir.lower_fun(fun, multiple_results=many)(ctx.replace(avals_in=avals), *args)
+        return lower_fun(fun, multiple_results=many)(ctx.replace(avals_in=avals), *args)
 
 
 def on_one_device(ctx: Any) -> Any:

@@ -145,7 +145,7 @@ def _is_whole_axis(rows: Rows | None) -> bool:
 
 def _can_be_sliced(region: Region, key_axes: dict[Node, list[int | None]]) -> bool:
     places = [*region.inputs, *region.rows.items()]
-    axes = [(v, rows.axis) for v, rows in places if rows]
+    axes: list[tuple[Value, int | None]] = [(v, rows.axis) for v, rows in places if rows]
     axes += [(v, a) for node in key_axes for v, a in zip(node.inputs, key_axes[node], strict=False)]
     is_local = not any(a is not None and v.aval.sharding.spec[a] for v, a in axes)
     return is_local and all(_is_whole_axis(rows) for _, rows in places)
@@ -184,14 +184,13 @@ class _Body:
     def of(self, blocks: Sequence[_Block]) -> Graph:
         parts = [self._block(*block) for block in blocks]
         out = self._concatenated(parts)
-        if self.skip.lost_rows is LostRows.EVEN:
-            lost = functools.partial(_lost_rows, self.skip.form, self.layout)
+        form = self.skip.form
+        if form and self.skip.lost_rows is LostRows.EVEN:
+            lost = functools.partial(_lost_rows, form, self.layout)
             even = self._with_even_weights(blocks, parts)
             out = self._traced(jnp.where, self._traced(lost, *self.mask_inputs), even, out)
-        elif self.skip.lost_rows is LostRows.UNKNOWN:
-            needed = self._traced(
-                functools.partial(_is_any_lost, self.skip.form), *self.mask_inputs
-            )
+        elif form and self.skip.lost_rows is LostRows.UNKNOWN:
+            needed = self._traced(functools.partial(_is_any_lost, form), *self.mask_inputs)
             out = self._traced(jnp.where, needed, self._whole_if(needed), out)
         return pruned(Graph([*self.inputs, *self.mask_inputs], self.builder.nodes, [out]))
 

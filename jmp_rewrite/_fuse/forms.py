@@ -59,7 +59,7 @@ class Roles(NamedTuple):
     def as_scores(self, x: Any, factors: Axis) -> Any:
         return arranged(x, factors, self.scores, self.sizes)
 
-    def index(self, bound: Bound) -> Any:
+    def value_of(self, bound: Bound) -> Any:
         positions = lambda f: self.as_scores(jnp.arange(self.sizes[f], dtype=jnp.int32), (f,))
         return sum((slope * positions(f) for f, slope in bound.slopes), bound.offset)
 
@@ -74,7 +74,7 @@ class _Within:
     def make(self, roles: Roles, operands: Iterator[Any]) -> Any:
         if self.bound.slopes == tuple((f, -1) for f in roles.keys[:1]) and len(roles.keys) == 1:
             return roles.as_scores(jnp.int32(self.bound.offset + 1), ())
-        return roles.index(self.bound) >= 0
+        return roles.value_of(self.bound) >= 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +91,7 @@ class _Tested:
         if counts_keys and self.holds and x.shape[-4:] == (1,) * 4 and x.dtype.itemsize >= 4:
             x = jnp.clip(x, bound.offset, bound.offset + roles.size(roles.keys))
             return (x - bound.offset).astype(jnp.int32)
-        return (x > roles.index(bound)) == self.holds
+        return (x > roles.value_of(bound)) == self.holds
 
 
 @dataclasses.dataclass(frozen=True)

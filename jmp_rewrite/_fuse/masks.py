@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import jax
 import numpy as np
@@ -115,7 +115,7 @@ class Masks:
         return None
 
     def _of_elementwise(self, node: Node, depth: int) -> _Found:
-        (result,), operands = node.outputs, []
+        (result,), operands = node.outputs, list[Any]()
         for v in node.inputs:
             if (found := self._of(v, depth)) is None and node.op.family is not Family.COMPARE:
                 return None
@@ -128,7 +128,7 @@ class Masks:
         return None if None in indices else _of_indices(node, indices)
 
 
-def _has_bounds(found: _Found) -> bool:
+def _has_bounds(found: _Found) -> TypeGuard[Choice]:
     return isinstance(found, Choice) and any(isinstance(c, Index) for c in found.conditions)
 
 

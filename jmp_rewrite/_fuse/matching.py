@@ -50,7 +50,8 @@ class Match(NamedTuple):
             for b in reversed(v)
             if lacks(a, self.k) == lacks(b, self.v) and lacks(a, self.k).isdisjoint(fixed)
         )
-        return self._replace(**dict(zip("kv", next(pairs), strict=True)))
+        keys, values = next(pairs)
+        return self._replace(k=keys, v=values)
 
 
 def match(chain: Chain, masks: Masks) -> Match:

@@ -103,8 +103,10 @@ def problem(backend: Backend, q: Any, k: Any, v: Any, *arrays: Any, spec: Spec) 
         mask |= ~(mask & band).any(-1, keepdims=True)
     return Problem(
         q.reshape(-1, q.shape[-4], *_merged_heads(q)),
-        *(x.reshape(-1, *x.shape[-3:]) for x in (k, v)),
-        *(_for_a_kernel(x, q) for x in (mask, maths.summed_bias(form, arrays))),
+        k.reshape(-1, *k.shape[-3:]),
+        v.reshape(-1, *v.shape[-3:]),
+        mask=_for_a_kernel(mask, q),
+        bias=_for_a_kernel(maths.summed_bias(form, arrays), q),
         lengths=lengths,
         scale=form.scale,
         cap=form.cap,

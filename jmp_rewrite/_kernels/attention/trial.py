@@ -152,7 +152,7 @@ def _example(kind: _Kind) -> tuple[tuple[Step, ...], list[Any], Any]:
     if kind.mask_heads:
         arrays.append(rng.random(scores(kind.mask_heads)) < 0.7)
     if kind.lengths:
-        arrays.append(np.int32([kind.keys, kind.keys // 3]).reshape(_BATCH, 1, 1, 1, 1))
+        arrays.append(np.array([kind.keys, kind.keys // 3], np.int32).reshape(_BATCH, 1, 1, 1, 1))
     masks = tuple(range(len(arrays)))
     if kind.mask_heads:  # No row is lost, so that the kernel computes all of them.
         arrays[0][..., np.arange(kind.rows), np.arange(kind.rows) % kind.keys] = True
