@@ -213,3 +213,10 @@ def test_an_export_is_plain_xla(platforms, rows):
     exported = jax.export.export(jax.jit(half(model)), platforms=platforms)(W, x)
     assert "jmp_rewrite_matvec" not in exported.mlir_module()
     assert error(exported.call(W, ROW), model(W, ROW)) < TOLERANCE["bfloat16"]
+
+
+@pytest.mark.parametrize("shape", [(8, 16, 12), (8, 256, 320)], ids=["small", "large"])
+def test_a_float32_result_can_be_transposed(shape):
+    x, w = normal(0, *shape[:2]), normal(1, *shape[1:])
+    actual = jax.jit(lambda x, w: half(jnp.dot)(x, w).T)(x, w)
+    assert 0 < error(actual, (x @ w).T) < TOLERANCE["bfloat16"]

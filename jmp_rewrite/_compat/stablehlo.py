@@ -57,6 +57,13 @@ def lower_on(fun: Callable[..., Any], ctx: Any, values: Sequence[ir.Value]) -> A
     return lower_unsharded(fun, ctx.replace(avals_in=list(map(float_type, values))), values, False)
 
 
+def widen_operands(op: Any) -> None:
+    with ir.InsertionPoint(op):
+        for i, value in enumerate(list(op.operands)):
+            wide = ir.RankedTensorType.get(ir.RankedTensorType(value.type).shape, ir.F32Type.get())
+            op.operands[i] = stablehlo.convert(wide, value)
+
+
 def read_first_of_two_copies(op: Any, operand: int) -> None:
     """Puts an identity before an operand. MLIR's folding keeps this one, and XLA's removes it."""
     value = op.operands[operand]

@@ -29,13 +29,20 @@ def marked(primitive: Primitive, result: Any, operands: Sequence[Any]) -> Any:
     """The result of a half product, marked for a faster form if it may have one."""
     sizes = [jnp.size(x) for x in operands]
     is_large = any(isinstance(size, int) and size >= _SMALLEST_OPERAND for size in sizes)
-    if primitive is not primitives.dot_general_p or not is_large:
+    may_crash = _may_crash(operands[0].dtype, result.dtype)
+    if primitive is not primitives.dot_general_p or not (is_large or may_crash):
         return result
     # A report, or an enclosing `autocast`, would take the mark for an op of the program.
     is_read_again = marks.labelling.value or marks.enclosing()
     return (
         result if is_read_again or default_device().platform != "cpu" else cpu_form_p.bind(result)
     )
+
+
+def _may_crash(operands: np.dtype, result: np.dtype) -> bool:
+    """An older XLA folds a later transposition into such a product, and then cannot run it."""
+    is_widening = operands == jnp.bfloat16 and result == jnp.float32
+    return is_widening and not stablehlo.CPU_MULTIPLIES_BFLOAT16
 
 
 class _Operand(NamedTuple):
@@ -76,29 +83,40 @@ class _Operand(NamedTuple):
 
 
 def _lower(ctx: Any, result: Any) -> Any:
-    if tuple(ctx.module_context.platforms) != ("cpu",):
+    dot = stablehlo.producer(result, "dot_general")
+    if tuple(ctx.module_context.platforms) != ("cpu",) or not dot:
         return [result]
+    if not all(avals := list(map(stablehlo.float_type, dot.operands))):
+        return [result]
+    if max(aval.size for aval in avals) >= _SMALLEST_OPERAND and (faster := _faster(ctx, dot)):
+        return faster
+    if _may_crash(avals[0].dtype, ctx.avals_out[0].dtype):
+        stablehlo.widen_operands(dot)
+    return [result]
+
+
+def _faster(ctx: Any, dot: Any) -> Any:
+    """Returns another result, or `None` if the product stays, edited or not."""
     try:
         target = _compat.lowering_target(ctx)
     except ImportError:  # A new JAX has moved a private name. The product is right as it is.
-        return [result]
-    dot = stablehlo.producer(result, "dot_general")
-    if not (target.is_local and dot and all(map(stablehlo.float_type, dot.operands))):
-        return [result]
+        return None
+    if not target.is_local:
+        return None
     operands = map(_operand, dot.operands, stablehlo.dot_axes(dot))
     vector, matrix = sorted(operands, key=lambda x: x.size(x.kept))
     if vector.size(vector.kept) == 1:
         # An export may be compiled anywhere.
         has_kernel = cpu_extension.available() and not target.for_export
         multiply = matvec.kernel if has_kernel else matvec.through_xla
-        return _lower_one_row(ctx, vector, matrix.in_memory(), multiply) or [result]
+        return _lower_one_row(ctx, vector, matrix.in_memory(), multiply)
     is_bfloat16 = stablehlo.float_type(vector.value).dtype == jnp.bfloat16
     if is_bfloat16 and stablehlo.CPU_MULTIPLIES_BFLOAT16 and not target.for_export:
         # XLA chooses what to widen by the operands' layouts, before it folds transpositions into
         # the product. A transposed layout lasts through casts, arithmetic and calls, but not this.
         for operand in (0, 1):
             stablehlo.read_first_of_two_copies(dot, operand)
-    return [result]
+    return None
 
 
 def _operand(value: Any, axes: tuple[list[int], list[int]]) -> _Operand:
