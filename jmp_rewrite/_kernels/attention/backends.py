@@ -103,13 +103,13 @@ def _examples_for_cudnn(problem: Problem) -> int:
     return min(_CUDNN_GRID, _CUDNN_ELEMENTS // max(sizes))
 
 
-def _tokamax(implementation: str, problem: Problem) -> Any:
+def _tokamax(problem: Problem) -> Any:
     import tokamax
 
     if problem.bias is not None:
         problem = dataclasses.replace(problem, bias=jnp.maximum(problem.bias, _LOWEST_BIAS))
     return tokamax.dot_product_attention(
-        **_options(problem), logits_soft_cap=problem.cap, implementation=implementation
+        **_options(problem), logits_soft_cap=problem.cap, implementation="mosaic"
     )
 
 
@@ -153,11 +153,6 @@ BACKENDS = {
         padded_length=_length_for_cudnn,
         most_examples=_examples_for_cudnn,
     ),
-    "tokamax": Backend(lambda problem: _tokamax("mosaic_gpu", problem), _refused_by_tokamax, 2),
+    "tokamax": Backend(_tokamax, _refused_by_tokamax, statistics=2),
     "xla": Backend(_xla, _refused_by_jax, takes_lengths=True),
 }
-_ON_A_TPU = {"tokamax": BACKENDS["tokamax"]._replace(run=lambda p: _tokamax("mosaic_tpu", p))}
-
-
-def backend_for(kernel: str, device: Any) -> Backend:
-    return (BACKENDS | _ON_A_TPU if device.platform == "tpu" else BACKENDS)[kernel]

@@ -11,7 +11,7 @@ import jax
 from jmp_rewrite import _compat
 from jmp_rewrite._kernels import targets
 from jmp_rewrite._kernels.attention import adapter, trial
-from jmp_rewrite._kernels.attention.backends import backend_for
+from jmp_rewrite._kernels.attention.backends import BACKENDS
 from jmp_rewrite._kernels.attention.steps import Spec
 
 
@@ -54,7 +54,7 @@ def passes_for(
 
 
 def _of_kernel(spec: Spec, context: Callable[[], Any]) -> Passes:
-    backend = backend_for(spec.kernel, spec.device)
+    backend = BACKENDS[spec.kernel]
 
     def run(fun: Callable[..., list[Any]], *args: Any, **kwargs: Any) -> list[Any]:
         with context():

@@ -17,7 +17,7 @@ import numpy as np
 from jmp_rewrite import _compat
 from jmp_rewrite._kernels import targets
 from jmp_rewrite._kernels.attention import adapter, maths
-from jmp_rewrite._kernels.attention.backends import Problem, backend_for
+from jmp_rewrite._kernels.attention.backends import BACKENDS, Problem
 from jmp_rewrite._kernels.attention.steps import Bias, Hide, Scale, Spec, Step, Tanh
 
 _TILE = 128  # Kernels treat the last, partial tile of a length in ways of their own.
@@ -67,7 +67,7 @@ def refusal(spec: Spec, avals: Sequence[Any], warn: bool = False) -> str | None:
     With `warn`, the user is told once of a kernel that fails its trial.
     """
     problem = _problem(spec, tuple(avals))
-    if reason := backend_for(spec.kernel, spec.device).refusal(problem, spec.device):
+    if reason := BACKENDS[spec.kernel].refusal(problem, spec.device):
         return reason
     if spec.kernel == "xla" or (local := targets.local_device_like(spec.device)) is None:
         return None
@@ -91,7 +91,7 @@ def _told(kernel: str) -> list[str]:
 
 @_compat.cache_traces
 def _problem(spec: Spec, avals: tuple[Any, ...]) -> Problem:
-    backend = backend_for(spec.kernel, spec.device)
+    backend = BACKENDS[spec.kernel]
     with _compat.without_mesh_axes(jax.sharding.get_abstract_mesh()):
         return jax.eval_shape(functools.partial(adapter.problem, backend, spec=spec), *avals)
 
@@ -118,7 +118,7 @@ def _failure(spec: Spec, kind: _Kind, device: Any) -> str | None:
 def _errors(spec: Spec, kind: _Kind, device: Any) -> tuple[float, float]:
     """Of the result and of the worst gradient, relative to float32."""
     steps, operands, cotangent = _example(kind)
-    spec, backend = spec._replace(steps=steps), backend_for(spec.kernel, spec.device)
+    spec, backend = spec._replace(steps=steps), BACKENDS[spec.kernel]
 
     def by_the_kernel(cotangent: Any, *operands: Any) -> list[Any]:
         saved = adapter.forward(backend, *operands, spec=spec)
