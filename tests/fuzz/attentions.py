@@ -147,12 +147,13 @@ class _Attention:
         softmax = dict(jax=jax.nn.softmax, own=spelled_out)[draw("softmax", "jax", "jax", "own")]
         by_head = lambda w, x: jnp.einsum("bhts,h->bhts", w, x)
         key, half = jax.random.key(0), np.float32(0.5)
+        drawn = lambda shape: jax.random.bernoulli(key, half, shape).astype("float32")
         after = dict(
             ones=lambda w, data: by_head(w, jnp.ones(self.heads, "float32")),
             head_mask=lambda w, data: by_head(w, jnp.arange(self.heads, dtype="float32") + 1),
             dropout=lambda w, data: jnp.where(data["kept"], w / 0.8, 0),
             multiplied=lambda w, data: w * (data["kept"][:, :1].astype("float32") / 0.8),
-            drawn=lambda w, data: w * jax.random.bernoulli(key, half, w.shape[1:])[None] * 2,
+            drawn=lambda w, data: w * drawn(w.shape[1:])[None] * 2,
             shifted=lambda w, data: w + 0.01,
         )
         rare = ["head_mask", "dropout", "drawn", "drawn", "multiplied", "shifted"]

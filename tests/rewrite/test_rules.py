@@ -271,6 +271,7 @@ def test_a_factored_gram_matrix_is_float32_in_both_passes(factor):
         (True, lambda y: (y - V[0]) * (lax.rsqrt(W[0]) * V[0]) + W[0]),
         (False, lambda y: y * V[0] + W[0]),
         (False, lambda y: jax.nn.standardize(y, 1) + W),  # That may be a mask.
+        (False, lambda y: jax.nn.standardize(y, 1) + jnp.arange(y.size).reshape(y.shape)),
         (False, lambda y: jax.nn.standardize(y, 1) * 1e9),
     ],
 )
