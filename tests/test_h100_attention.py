@@ -86,10 +86,11 @@ def test_tokamax_compiles_with_no_other_product(f):
     pytest.importorskip("tokamax")
     with h100.as_default_device():
         assert fusions(f, TOKAMAX, SHAPE)[0].kernel == "tokamax"
-        cost = h100.cost_of(gradient(f, TOKAMAX), SHAPE)
-    assert sum("mosaic" in (kernel.target or "") for kernel in cost.kernels) in (2, 3)
+        text = h100.compile(gradient(f, TOKAMAX), SHAPE, **h100.COST_ONLY).as_text()
+    targets = re.findall(r'custom_call_target="([^"]*)"', text)  # Also those in a conditional.
+    assert sum("mosaic" in target for target in targets) in (2, 3)
     # A bias may lower a whole row, and plain ops then take over when the program runs.
-    assert not cost.product_dtypes or f is FUSED["learned_bias"][0]
+    assert any("cublas" in target for target in targets) == (f is FUSED["learned_bias"][0])
 
 
 def test_tokamax_adds_no_collective():

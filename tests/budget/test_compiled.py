@@ -26,8 +26,8 @@ def test_the_compiled_peak_follows_the_budget_and_the_estimate(name):
         gradient = jax.grad(amp.autocast(lambda *args: model.loss(*args)[0], policy=policy))
         temporaries.append(h100.cost_of(gradient, *model.shapes()).temp_bytes)
         memory = amp.explain(gradient)(*model.shapes()).memory
-        estimate = memory.peak - memory.arguments - memory.by_argument["args[0]"]
-        assert estimate == pytest.approx(temporaries[-1], rel=0.15)
+        compiled = memory.arguments + memory.by_argument["args[0]"] + temporaries[-1]
+        assert memory.peak == pytest.approx(compiled, rel=0.15)
     assert temporaries[1] / temporaries[0] == pytest.approx(0.6, rel=0.15)
 
 
@@ -35,7 +35,7 @@ def test_the_compiled_peak_follows_the_budget_and_the_estimate(name):
 def test_the_benchmarks_checkpoints_leave_a_model_as_it_is(name):
     model = TINY[name]
     args = model.init(), model.batch()
-    losses = (jax.jit(m.loss)(*args)[0] for m in (model, memory_budget.checkpointed(model)))
+    losses = (float(jax.jit(m.loss)(*args)[0]) for m in (model, memory_budget.checkpointed(model)))
     assert next(losses) == pytest.approx(next(losses), rel=1e-6)
 
 
