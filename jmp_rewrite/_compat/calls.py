@@ -117,6 +117,21 @@ def _one_body(kind: Kind, param: str, eqn: JaxprEqn) -> Call:
     return Call(kind, [Branch(body, range(len(eqn.invars)))], bind)
 
 
+def _checkpoint(eqn: JaxprEqn) -> Call:
+    """Its body cannot hold constants, and gains those of any `jit` that is inlined into it."""
+    body, pinned = eqn.params["jaxpr"], eqn.params["prevent_cse"]
+
+    def bind(bodies: Sequence[NewBody], operands: Sequence[Any]) -> list[Any]:
+        jaxpr, consts = jaxprs.open_body(bodies[0].traced(body))
+        if not consts:
+            return _rebind(eqn, operands, jaxpr=jaxpr)
+        # JAX 0.10 miscounts a flag for each operand if the derivative has constants too.
+        flag, jaxpr = any(jax.tree.leaves(pinned)), jaxprs.constants_as_inputs(jaxpr)
+        return _rebind(eqn, [*consts, *operands], jaxpr=jaxpr, prevent_cse=flag)
+
+    return Call(Kind.CHECKPOINT, [Branch(body, range(len(eqn.invars)))], bind)
+
+
 def _jit(eqn: JaxprEqn) -> Call:
     shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
     layouts = (*eqn.params["in_layouts"], *eqn.params["out_layouts"])
@@ -245,7 +260,7 @@ _CALLS: _Handlers = {
     "closed_call": functools.partial(_one_body, Kind.FUNCTION, "call_jaxpr"),
     "call": functools.partial(_one_body, Kind.FUNCTION, "call_jaxpr"),
     "eval_jaxpr": functools.partial(_one_body, Kind.FUNCTION, "call_jaxpr"),
-    "remat2": functools.partial(_one_body, Kind.CHECKPOINT, "jaxpr"),
+    "remat2": _checkpoint,
     "custom_jvp_call": functools.partial(_custom_rule, Kind.CUSTOM_JVP),
     "custom_vjp_call": functools.partial(_custom_rule, Kind.CUSTOM_VJP),
     "scan": _scan,

@@ -61,10 +61,11 @@ def is_stale(x: Any) -> bool:
 def trace_body(
     fun: Callable[..., Sequence[Any]], avals: Sequence[Aval], like: Body | None = None
 ) -> Body:
-    """Traces `fun` to a closed jaxpr, or to one that can take the place of `like`."""
+    """Traces `fun` to a closed jaxpr, or to an open one if `like` is and it needs no constants."""
     debug_info = _UNNAMED if like is None else open_body(like)[0].debug_info
     closed = _trace(fun, avals, debug_info)
-    return closed if like is None or isinstance(like, ClosedJaxpr) else closed.jaxpr
+    is_closed = like is None or isinstance(like, ClosedJaxpr) or closed.consts
+    return closed if is_closed else closed.jaxpr
 
 
 def traced_so_far(values: Sequence[Any]) -> tuple[list[JaxprEqn], list[Any]]:

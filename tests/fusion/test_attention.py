@@ -173,3 +173,13 @@ def test_a_softmax_over_queries_is_no_attention():
     f = lambda x: jax.nn.softmax(x @ x.mT / 99, 1) @ normal(1, 2, T, 8)
     assert [(row.kind, row.kernel) for row in fusions(f, XLA, X)] == [("softmax", None)]
     assert largest_error(f, XLA, X) < TOLERANCE["float16"]
+
+
+@pytest.mark.parametrize("prevent_cse", [True, (True,)])
+def test_a_jit_with_a_constant_is_crossed_inside_a_checkpoint(prevent_cse):
+    seen = np.random.default_rng(0).random((T, T)) < 0.7
+    weights = jax.jit(lambda x: jax.nn.softmax(jnp.where(seen, x @ x.mT / 8, -1e9)))
+    f = jax.checkpoint(lambda x: weights(x) @ x, prevent_cse=prevent_cse)
+    x = normal(0, 2, T, 16)
+    assert [row.kernel for row in fusions(f, XLA, x)] == ["xla"]
+    assert 0 < largest_error(f, XLA, x) < TOLERANCE["float16"]
