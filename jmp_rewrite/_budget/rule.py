@@ -36,13 +36,8 @@ class Budget:
             return run(plain, *inputs)
 
         def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-            given = [None if isinstance(t, SymbolicZero) else t for t in tangents]
-            fitted = functools.partial(run, self._fitted(tuple(t is not None for t in given)))
-            outputs, found = _compat.jvp_of_nonzeros(fitted, primals, given)
-            return outputs, [
-                SymbolicZero(jax.typeof(x).to_tangent_aval()) if tangent is None else tangent
-                for x, tangent in zip(outputs, found, strict=True)
-            ]
+            plan = self._fitted(tuple(not isinstance(t, SymbolicZero) for t in tangents))
+            return _compat.jvp_of_nonzeros(functools.partial(run, plan), primals, tangents)
 
         autocast.defjvp(jvp, symbolic_zeros=True)
         return autocast(*inputs)

@@ -1,5 +1,6 @@
 """Tracing, reading and binding jaxprs."""
 
+import itertools
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
@@ -8,6 +9,7 @@ import jax
 from jax._src import ad_util, config, core, effects, util
 from jax._src.interpreters import ad, batching, mlir
 from jax._src.interpreters import partial_eval as pe
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr, JaxprEqn
 
 Aval: TypeAlias = Any
@@ -102,11 +104,16 @@ def batch_body(body: Body, axis: Any, dims: Sequence[int | None]) -> tuple[Body,
 def jvp_of_nonzeros(
     fun: Callable[..., Sequence[Any]], primals: Sequence[Any], tangents: Sequence[Any]
 ) -> tuple[list[Any], list[Any]]:
-    """`jax.jvp`, with `None` for each tangent that is known to be zero, in and out."""
+    """`jax.jvp`, with a `SymbolicZero` for each tangent that is known to be zero, in and out."""
+    moving = [not isinstance(t, SymbolicZero) for t in tangents]
     body = trace_body(fun, list(map(jax.typeof, primals)))
-    derived, nonzero = ad.jvp_jaxpr(body, [t is not None for t in tangents], False)
-    results = iter(eval_jaxpr(derived, *primals, *(t for t in tangents if t is not None)))
-    return [next(results) for _ in nonzero], [next(results) if n else None for n in nonzero]
+    derived, nonzero = ad.jvp_jaxpr(body, moving, False)
+    results = iter(eval_jaxpr(derived, *primals, *itertools.compress(tangents, moving)))
+    outputs = [next(results) for _ in nonzero]
+    return outputs, [
+        next(results) if moves else SymbolicZero(jax.typeof(x).to_tangent_aval())
+        for x, moves in zip(outputs, nonzero, strict=True)
+    ]
 
 
 def fits_a_custom_rule(jaxpr: Jaxpr) -> bool:

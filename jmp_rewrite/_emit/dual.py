@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.custom_derivatives import SymbolicZero
 
 from jmp_rewrite import _compat
 
@@ -21,12 +20,7 @@ def run(plain: _Program, differentiable: _Program, inputs: Sequence[Any]) -> lis
         return plain(*inputs)
 
     def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        given = [None if isinstance(t, SymbolicZero) else t for t in tangents]
-        outputs, found = _compat.jvp_of_nonzeros(differentiable, primals, given)
-        return outputs, [
-            SymbolicZero(jax.typeof(x).to_tangent_aval()) if tangent is None else tangent
-            for x, tangent in zip(outputs, found, strict=True)
-        ]
+        return _compat.jvp_of_nonzeros(differentiable, primals, tangents)
 
     autocast.defjvp(jvp, symbolic_zeros=True)
     return autocast(*inputs)

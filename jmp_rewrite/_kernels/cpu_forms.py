@@ -32,11 +32,19 @@ def marked(primitive: Primitive, result: Any, operands: Sequence[Any]) -> Any:
     may_crash = _may_crash(operands[0].dtype, result.dtype)
     if primitive is not primitives.dot_general_p or not (is_large or may_crash):
         return result
-    # A report, or an enclosing `autocast`, would take the mark for an op of the program.
+    return cpu_form_p.bind(result) if _goes_to_a_cpu() else result
+
+
+def runnable(operand: Any) -> Any:
+    """An operand of an `einsum` that returns float32, whose product cannot be marked."""
+    needs_widening = _may_crash(operand.dtype, np.dtype(np.float32)) and _goes_to_a_cpu()
+    return operand.astype(jnp.float32) if needs_widening else operand
+
+
+def _goes_to_a_cpu() -> bool:
+    # A report, or an enclosing `autocast`, would take what is added for ops of the program.
     is_read_again = marks.labelling.value or marks.enclosing()
-    return (
-        result if is_read_again or default_device().platform != "cpu" else cpu_form_p.bind(result)
-    )
+    return not is_read_again and default_device().platform == "cpu"
 
 
 def _may_crash(operands: np.dtype, result: np.dtype) -> bool:

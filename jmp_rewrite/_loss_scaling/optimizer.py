@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jmp_rewrite._extra_args import with_extra_args
 from jmp_rewrite._loss_scaling import schedule, skip, unscaled
 from jmp_rewrite._loss_scaling.schedule import DynamicLossScale
 from jmp_rewrite._loss_scaling.state import LossScaleState, find_states
@@ -48,7 +49,9 @@ def with_loss_scaling(
         gets different gradients. All devices along it then skip together. Not needed under a
         sharded `jax.jit`, or once the gradients have been averaged.
     """
-    inner = _with_extra_args(optimizer)
+    if isinstance(optimizer, _LossScaledOptimizer):
+        raise ValueError(_ALREADY_WRAPPED)
+    inner = with_extra_args(optimizer, "with_loss_scaling")
     settings = schedule.as_settings(loss_scale)
     warned: set[str] = set()
 
@@ -109,20 +112,6 @@ def _update_in_range(
 
 def _is_float16(x: Any) -> bool:
     return getattr(x, "dtype", None) == jnp.float16
-
-
-def _with_extra_args(optimizer: Any) -> optax.GradientTransformationExtraArgs:
-    if isinstance(optimizer, _LossScaledOptimizer):
-        raise ValueError(_ALREADY_WRAPPED)
-    if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
-        raise TypeError(
-            f"with_loss_scaling needs an Optax optimizer, such as optax.adam(1e-3); got "
-            f"{optimizer!r}."
-        )
-    # MultiSteps takes extra arguments but its type does not say so, and Optax would drop them.
-    if isinstance(getattr(optimizer.update, "__self__", None), optax.MultiSteps):
-        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
-    return optax.with_extra_args_support(optimizer)
 
 
 def _is_float0(x: Any) -> bool:

@@ -10,6 +10,7 @@ import optax
 from jax.tree_util import KeyPath, keystr
 from jax.typing import DTypeLike
 
+from jmp_rewrite._extra_args import with_extra_args
 from jmp_rewrite._optimizers import noise, remainders, wrapping
 from jmp_rewrite._optimizers.state import MasterWeightsState, find, is_hole
 
@@ -36,7 +37,7 @@ def with_master_weights(
         `with_loss_scaling` goes outside. Extra arguments of `update` are passed on.
       bits: The bits of a whole weight. 32 is float32. 24 saves a byte, and rounds at random.
     """
-    inner = wrapping.with_extra_args(optimizer, MasterWeightsState)
+    inner = with_extra_args(optimizer, "with_master_weights")
     if not isinstance(bits, int) or bits not in remainders.DTYPES:
         raise ValueError(f"bits must be 32 or 24, the size of a whole weight; got {bits!r}.")
     dtype = remainders.DTYPES[bits]

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jmp_rewrite._extra_args import with_extra_args
 from jmp_rewrite._optimizers import codes, noise, wrapping
 from jmp_rewrite._optimizers.codes import FIRST, SECOND, Format
 from jmp_rewrite._optimizers.state import EightBitState, PackedMoment, find, is_hole
@@ -53,7 +54,7 @@ def with_8bit_state(
         it. `init` warns if it finds no moment to compress. Extra arguments of `update` are passed
         on. `with_master_weights` and `with_loss_scaling` go outside this wrapper.
     """
-    inner = wrapping.with_extra_args(optimizer, EightBitState)
+    inner = with_extra_args(optimizer, "with_8bit_state")
 
     def packed_state(params: optax.Params) -> optax.OptState:
         return _pack_state(wrapping.sharded_like(params, inner.init(params)))

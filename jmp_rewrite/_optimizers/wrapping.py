@@ -29,19 +29,6 @@ _EDITING_WRAPPERS = {
 }
 
 
-def with_extra_args(optimizer: Any, kind: type) -> optax.GradientTransformationExtraArgs:
-    """`optimizer`, ready to go inside the wrapper whose state is of type `kind`."""
-    if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
-        raise TypeError(
-            f"{_OUTERMOST_FIRST[kind]} needs an Optax optimizer, such as optax.adam(1e-3); got "
-            f"{optimizer!r}."
-        )
-    # MultiSteps takes extra arguments but its type does not say so, and Optax would drop them.
-    if isinstance(getattr(optimizer.update, "__self__", None), optax.MultiSteps):
-        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
-    return optax.with_extra_args_support(optimizer)
-
-
 def check_order(inner_state: optax.OptState, kind: type) -> None:
     """Refuses a wrapper inside that of `kind` that belongs outside it."""
     outer = _OUTERMOST_FIRST[kind]

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jmp_rewrite._kernels import cpu_forms
 from jmp_rewrite._kernels.attention.steps import (
     HIGHEST_FILL,
     Bias,
@@ -40,6 +41,7 @@ def usual_promotion() -> Iterator[None]:
 def reference(q: Any, k: Any, v: Any, *arrays: Any, spec: Spec, rows: Any = None) -> Any:
     """`rows` holds the positions of the queries, if they are not all of them."""
     rows = positions(q.shape[-4]) if rows is None else rows
+    q, k = map(cpu_forms.runnable, (q, k))
     scores = jnp.einsum("...thgd,...shd->...hgts", q, k, preferred_element_type=jnp.float32)
     for step in spec.steps:
         scores = _edited(scores, step, arrays, rows)
