@@ -141,6 +141,7 @@ def _peak_growth(step: Callable[..., Any], args: Any) -> int:
     def resident() -> int:
         return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
+    time.sleep(0.5)  # XLA frees the last step's temporaries late.
     before = peak = resident()
     results = jax.tree.leaves(step(*args))
     while not all(x.is_ready() for x in results):
