@@ -110,4 +110,5 @@ def _with_a_mask_apart(
         return []
     parts = [edit for v in total.inputs for edit in _added(v, sign, shape, layout, masks)]
     hiding = [edit for edit in parts if isinstance(edit, Hidden)]
-    return [*(edit for edit in parts if not isinstance(edit, Hidden)), *hiding] if hiding else []
+    # The mask goes first, so that its constant swallows a bias as it does in the sum.
+    return [*hiding, *(edit for edit in parts if not isinstance(edit, Hidden))] if hiding else []

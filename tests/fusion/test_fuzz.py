@@ -15,7 +15,14 @@ def test_random_programs_keep_their_meaning(route, first):
     assert any(taken)
 
 
-def test_a_second_derivative_of_one_head_runs_on_the_oldest_cpu_compiler():
+ONCE_FAILED = {
+    "a second derivative of one head, on the oldest CPU compiler": 5802,
+    "a bias summed with a mask, in rows that see no key": 6824,
+}
+
+
+@pytest.mark.parametrize("name", ONCE_FAILED)
+def test_a_program_that_once_failed(name):
     make_program, context = routes.ROUTES["kernel"]
     with context():
-        assert checking.check(make_program, 5802)["kernel"]
+        assert checking.check(make_program, ONCE_FAILED[name])["kernel"]
