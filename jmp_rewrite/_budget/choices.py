@@ -1,5 +1,6 @@
 """Ways to run some steps, what each costs, and how costs add up along a chain."""
 
+import bisect
 import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -59,7 +60,8 @@ def best_of(pairs: _Pairs, is_whole: bool) -> list[Choice]:
     kept = sorted({i for size in sizes for i in _frontier(size, work)})
     starts = [0, *itertools.accumulate(len(heads) * len(tails) for heads, tails in pairs)]
     best = []
-    for i, n in zip(kept, np.searchsorted(starts, kept, "right") - 1, strict=True):
+    for i in map(int, kept):
+        n = bisect.bisect(starts, i) - 1
         heads, tails = pairs[n]
         head, tail = divmod(i - starts[n], len(tails))
         best.append(heads[head].then(tails[tail]))
