@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
+from jmp_rewrite import _compat
 from jmp_rewrite._backward import cut, pinning
 from jmp_rewrite._backward.derive import Derivative, derive
 from jmp_rewrite._backward.tangent_map import tangent_map_p
@@ -29,18 +30,14 @@ def run_with_derivative(*operands: Any, graph: Graph, half: np.dtype) -> list[An
 def _jvp(graph: Graph, half: np.dtype, primals: Any, tangents: Any) -> tuple[Any, Any]:
     derivative = derive(graph, [not isinstance(t, SymbolicZero) for t in tangents])
     tangents = [t for t in tangents if not isinstance(t, SymbolicZero)]
-    count, nonzero = len(graph.outputs), [v for v in derivative.out_tangents if v]
+    nonzero = [v for v in derivative.out_tangents if v]
     if all(node.movable for node in derivative.nodes):
         results = _save_and_recompute(derivative, nonzero, primals, tangents, half)
     else:  # A user's rule has effects.
         inputs, outputs = derivative.inputs + derivative.in_tangents, derivative.outputs + nonzero
         whole = Graph(inputs, live(derivative.nodes, outputs), outputs)
         results = run(whole, [*primals, *tangents])
-    out, remaining = results[:count], iter(results[count:])
-    return out, [
-        next(remaining) if v else SymbolicZero(jax.typeof(x).to_tangent_aval())
-        for x, v in zip(out, derivative.out_tangents, strict=True)
-    ]
+    return _compat.outputs_and_tangents(results, list(map(bool, derivative.out_tangents)))
 
 
 def _save_and_recompute(

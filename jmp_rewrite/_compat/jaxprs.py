@@ -108,10 +108,17 @@ def jvp_of_nonzeros(
     moving = [not isinstance(t, SymbolicZero) for t in tangents]
     body = trace_body(fun, list(map(jax.typeof, primals)))
     derived, nonzero = ad.jvp_jaxpr(body, moving, False)
-    results = iter(eval_jaxpr(derived, *primals, *itertools.compress(tangents, moving)))
-    outputs = [next(results) for _ in nonzero]
+    results = eval_jaxpr(derived, *primals, *itertools.compress(tangents, moving))
+    return outputs_and_tangents(results, nonzero)
+
+
+def outputs_and_tangents(
+    results: Sequence[Any], nonzero: Sequence[bool]
+) -> tuple[list[Any], list[Any]]:
+    """What a JVP rule returns, from the outputs followed by their tangents that are not zero."""
+    outputs, tangents = list(results[: len(nonzero)]), iter(results[len(nonzero) :])
     return outputs, [
-        next(results) if moves else SymbolicZero(jax.typeof(x).to_tangent_aval())
+        next(tangents) if moves else SymbolicZero(jax.typeof(x).to_tangent_aval())
         for x, moves in zip(outputs, nonzero, strict=True)
     ]
 
