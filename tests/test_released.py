@@ -20,7 +20,7 @@ import jmp_rewrite as amp
 STORED = Path(__file__).parent / "released"
 EXPECTED = {
     version: json.loads((STORED / version / "expected.json").read_text("utf-8"))
-    for version in ("v1", "v2")
+    for version in ("v1", "v2", "v3")
 }
 W, X = normal(0, 16, 16, scale=0.25), normal(1, 2, 8, 16)
 OPTIMIZER = amp.with_loss_scaling(
@@ -63,6 +63,32 @@ def test_stored_optimizer_state_resumes():
     assert advance(stored, [jnp.inf, 1, 1, 1, 1])[1] == EXPECTED["v1"]["resumed"]
 
 
+@pytest.mark.parametrize("bits", [24, 32])
+def test_a_stored_run_with_all_three_wrappers_resumes(bits):
+    serialization = pytest.importorskip("flax.serialization", exc_type=ImportError)
+    adamw = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
+    optimizer = amp.with_master_weights(amp.with_8bit_state(adamw), bits=bits)
+    optimizer = amp.with_loss_scaling(optimizer)
+    stored = np.load(STORED / "v3" / f"weights_{bits}.npz")
+    params = {name: stored[name].astype(jnp.bfloat16) for name in ("kernel", "stack")}
+    params["bias"] = stored["bias"]
+    target = jax.eval_shape(lambda params: (params, optimizer.init(params)), params)
+    data = (STORED / "v3" / f"run_{bits}.msgpack").read_bytes()
+    params, state = serialization.from_bytes(target, data)
+    assert jax.eval_shape(lambda: (params, state)) == target
+
+    @jax.jit
+    def step(params, state):
+        grads = jax.tree.map(lambda p: normal(20, *p.shape).astype(p.dtype), params)
+        updates, state = optimizer.update(grads, state, params)
+        return amp.master_weights(optax.apply_updates(params, updates), state)
+
+    after = step(params, state)
+    for name, weights in amp.master_weights(params, state).items():
+        np.testing.assert_array_equal(weights, stored[name])
+        assert error(after[name] - weights, stored[f"{name}_next"] - weights) < 0.1
+
+
 def stored_policy(version):
     return amp.Policy.from_json((STORED / version / "policy.json").read_text("utf-8"))
 
@@ -81,6 +107,13 @@ def test_stored_policy_loads():
         tile_bytes=2**20,
         force_float8="*/Dense_*",
         keep_bfloat16="/Block/Dense_1/dot_general:6",
+    )
+    assert stored_policy("v3") == amp.Policy(
+        dtype="bfloat16",
+        keep_float32="*/head*",
+        attention="blocks",
+        device="H100",
+        memory_budget=0.5,
     )
 
 
