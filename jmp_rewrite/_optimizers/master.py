@@ -11,7 +11,7 @@ from jax.tree_util import KeyPath, keystr
 from jax.typing import DTypeLike
 
 from jmp_rewrite._extra_args import with_extra_args
-from jmp_rewrite._optimizers import noise, remainders, wrapping
+from jmp_rewrite._optimizers import noise, remainders, surroundings, wrapping
 from jmp_rewrite._optimizers.state import MasterWeightsState, find, is_hole
 
 
@@ -48,9 +48,8 @@ def with_master_weights(
         inner_state = inner.init(jax.tree.map(_widen, params))
         wrapping.check_order(inner_state, MasterWeightsState)
         zeros = lambda p: jnp.zeros_like(p, dtype) if _is_half(p) else optax.MaskedNode()
-        state = MasterWeightsState(
-            jnp.zeros((), jnp.uint32), jax.tree.map(zeros, params), inner_state
-        )
+        rest = wrapping.with_typed_holes(params, jax.tree.map(zeros, params))
+        state = MasterWeightsState(jnp.zeros((), jnp.uint32), rest, inner_state)
         return wrapping.sharded_like(params, state)
 
     def update(
@@ -60,26 +59,34 @@ def with_master_weights(
         **extra_args: Any,
     ) -> tuple[optax.Updates, MasterWeightsState]:
         wrapping.check_state(state, MasterWeightsState)
-        wrapping.check_updates_are_final(sys._getframe(1))
+        surroundings.check(sys._getframe(1))
         if params is None:
             raise ValueError(
                 "with_master_weights needs the parameters, which hold the upper bits of each "
                 "weight. Call optimizer.update(grads, opt_state, params)."
             )
         check = functools.partial(_check_parameter, bits)
-        jax.tree.map_with_path(check, params, state.remainders)
-        join = lambda param, rest: param if is_hole(rest) else remainders.join(param, rest)
-        weights, grads = jax.tree.map(join, params, state.remainders), jax.tree.map(_widen, updates)
+        jax.tree.map_with_path(check, state.remainders, params, is_leaf=_is_absent)
+        join = lambda rest, param: param if _is_absent(rest) else remainders.join(param, rest)
+        weights = jax.tree.map(join, state.remainders, params, is_leaf=_is_absent)
+        grads = jax.tree.map(_widen, updates)
         steps, inner_state = inner.update(grads, state.inner_state, weights, **extra_args)
         # Inverted, so that `with_8bit_state` draws other noise.
         seeds, step_dtype = noise.seeds(~state.rounding_seed), _step_dtype(params)
 
-        def advance(param: Any, remainder: Any, step: Any) -> tuple[Any, Any]:
-            if is_hole(remainder) or step is None:
+        def advance(remainder: Any, param: Any, step: Any) -> tuple[Any, Any]:
+            if remainder is None and _is_half(param) and step is not None:
+                raise TypeError(
+                    "with_master_weights got a gradient for a bfloat16 parameter that was None "
+                    "when the optimizer's `init` saw it. Pass `init` all that is trained."
+                )
+            if _is_absent(remainder) or step is None:
                 return step, remainder
             return remainders.advance(param, remainder, step, next(seeds), step_dtype)
 
-        steps, rest = wrapping.map_to_pair(advance, params, state.remainders, steps)
+        steps, rest = wrapping.map_to_pair(
+            advance, state.remainders, params, steps, is_leaf=_is_absent
+        )
         return steps, MasterWeightsState(state.rounding_seed + 1, rest, inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -89,6 +96,11 @@ def _step_dtype(params: optax.Params) -> DTypeLike:
     """Only a float32 step always lands on the new parameter, but Equinox does not cast the sum."""
     equinox = sys.modules.get("equinox")  # It is not a dependency.
     return jnp.bfloat16 if equinox and find(equinox.Module, params) else jnp.float32
+
+
+def _is_absent(remainder: Any) -> bool:
+    """It is None for what Equinox filtered out before `init`, which `params` may still hold."""
+    return remainder is None or is_hole(remainder)
 
 
 def _is_half(x: Any) -> bool:
@@ -108,7 +120,9 @@ def _refuse_float16(path: KeyPath, param: Any) -> None:
         )
 
 
-def _check_parameter(bits: int, path: KeyPath, param: Any, remainder: Any) -> None:
+def _check_parameter(bits: int, path: KeyPath, remainder: Any, param: Any) -> None:
+    if remainder is None:
+        return
     _refuse_float16(path, param)
     if is_hole(remainder):
         if _is_half(param):
@@ -124,7 +138,9 @@ def _check_parameter(bits: int, path: KeyPath, param: Any, remainder: Any) -> No
             "promotes it."
         )
     elif remainder.dtype != remainders.DTYPES[bits]:
+        remainders.check_dtype(remainder, f"params{keystr(path)}")
         raise TypeError(
-            f"The remainder of params{keystr(path)} is {remainder.dtype}, but bits={bits} needs "
-            f"{remainders.DTYPES[bits]}. Use the `bits` that this state was saved with."
+            f"The remainder of params{keystr(path)} is {remainder.dtype}, but with_master_weights "
+            f"needs {remainders.DTYPES[bits]} for bits={bits}. Use the `bits` that this state was "
+            "saved with."
         )

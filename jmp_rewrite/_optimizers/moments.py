@@ -123,7 +123,8 @@ def _pack(moment: optax.Params, form: Format) -> PackedMoment:
         fits_float32 = x.dtype in (jnp.float32, jnp.bfloat16, jnp.float16)
         return codes.pack(x, form) if fits_float32 and x.size >= _SMALLEST else (x, _HOLE)
 
-    return PackedMoment(*wrapping.map_to_pair(pack, moment))
+    packed, scales = wrapping.map_to_pair(pack, moment)
+    return PackedMoment(packed, wrapping.with_typed_holes(moment, scales))
 
 
 def _unpack(moment: PackedMoment) -> optax.Params:

@@ -1,10 +1,11 @@
 """Reading and writing the float32 weights that parameters and their optimizer's state share."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jmp_rewrite._loss_scaling.state import is_nnx_variable
 from jmp_rewrite._optimizers import remainders
@@ -12,6 +13,32 @@ from jmp_rewrite._optimizers.state import MasterWeightsState, find
 
 Params = TypeVar("Params")
 State = TypeVar("State")
+
+# The field in which an optimizer holds a copy of the weights, which it steers them by. They go by
+# name, as Optax does not export every type.
+_COPIES = {
+    "COCOBState": "init_particles",
+    "DoGState": "init_params",
+    "DoWGState": "init_params",
+    "MadgradState": "x0",
+    "MechanicState": "x0",
+    "ProdigyState": "params0",
+    "ScaleByDistanceOverGradientsState": "init_params",
+    "ScheduleFreeState": "z",
+}
+
+
+class _Stored(NamedTuple):
+    """The two parts of the weights, by name."""
+
+    params: dict[str, Any]
+    remainders: dict[str, jax.Array]
+
+    def weight(self, name: str) -> Any:
+        param = self.params[name]
+        if name in self.remainders:
+            return remainders.join(param, self.remainders[name])
+        return param.astype(jnp.float32) if getattr(param, "dtype", None) == jnp.bfloat16 else param
 
 
 def master_weights(params: Params, opt_state: Any) -> Params:
@@ -23,14 +50,8 @@ def master_weights(params: Params, opt_state: Any) -> Params:
       opt_state: An Optax state, or a pytree that holds one, such as a Flax `TrainState` or an
         `nnx.Optimizer`.
     """
-    found = _remainders(params, opt_state)
-
-    def weight(name: str, param: Any) -> Any:
-        if name in found:
-            return remainders.join(param, found[name])
-        return param.astype(jnp.float32) if getattr(param, "dtype", None) == jnp.bfloat16 else param
-
-    return _map_named(weight, params)
+    stored = _Stored(_by_name(params), _remainders(params, opt_state))
+    return _map_named(lambda name, _: stored.weight(name), params)
 
 
 def set_master_weights(params: Params, opt_state: State, weights: Params) -> tuple[Params, State]:
@@ -50,9 +71,11 @@ def set_master_weights(params: Params, opt_state: State, weights: Params) -> tup
       weights: A pytree like `params`. With `bits=24` they are rounded to that.
 
     Returns:
-      The parameters and the state to go on with. Use both: a cast breaks ties another way.
+      The parameters and the state to go on with. Use both: a cast breaks ties another way. An
+      optimizer's own copy of the weights, such as a schedule-free one's, moves with them.
     """
-    found, given = _remainders(params, opt_state), _by_name(weights)
+    before, given = _remainders(params, opt_state), _by_name(weights)
+    found = dict(before)
 
     def store(name: str, param: Any) -> Any:
         if not hasattr(param, "dtype"):
@@ -72,12 +95,57 @@ def set_master_weights(params: Params, opt_state: State, weights: Params) -> tup
         param, found[name] = remainders.split(weight, found[name].dtype)
         return param
 
-    params = _map_named(store, params)
+    new_params = _map_named(store, params)
+    old, new = _Stored(_by_name(params), before), _Stored(_by_name(new_params), found)
+
+    def refill(state: MasterWeightsState) -> MasterWeightsState:
+        return state._replace(
+            remainders=_map_named(lambda name, _: found[name], state.remainders),
+            inner_state=_move_copies(state, old, new),
+        )
+
     is_state = lambda node: isinstance(node, MasterWeightsState)
-    refill = lambda s: s._replace(remainders=_map_named(lambda n, _: found[n], s.remainders))
-    return params, jax.tree.map(
+    return new_params, jax.tree.map(
         lambda x: refill(x) if is_state(x) else x, opt_state, is_leaf=is_state
     )
+
+
+def _move_copies(state: MasterWeightsState, old: _Stored, new: _Stored) -> optax.OptState:
+    """The inner state, with its copies of the weights as far from the new ones as from the old."""
+    has_copy = lambda node: type(node).__name__ in _COPIES
+    if not any(map(has_copy, jax.tree.leaves(state.inner_state, is_leaf=has_copy))):
+        return state.inner_state
+    is_fresh = jnp.all(jax.tree.leaves(state.rounding_seed)[0] == 0)
+    has_shapes = any(isinstance(x, jax.ShapeDtypeStruct) for x in old.params.values())
+    is_template = has_shapes or _only_parameters_differ(old, new)
+
+    def move(name: str, copy: jax.Array) -> jax.Array:
+        if name not in new.params or new.params[name].shape != copy.shape:
+            raise ValueError(
+                "set_master_weights cannot match this optimizer's own copy of the weights to the "
+                "parameters. Remove what reshapes them, such as optax.flatten."
+            )
+        weight = new.weight(name)
+        shift = 0 if has_shapes else jnp.where(is_template, 0, weight - old.weight(name))
+        return jnp.where(is_fresh, weight, copy + shift).astype(copy.dtype)
+
+    def visit(node: Any) -> Any:
+        field = _COPIES.get(type(node).__name__)
+        if field is None:
+            return node
+        inner = {name: descend(value) for name, value in node._asdict().items()}
+        return node._replace(**inner | {field: _map_named(move, getattr(node, field))})
+
+    descend = lambda tree: jax.tree.map(visit, tree, is_leaf=has_copy)
+    return descend(state.inner_state)
+
+
+def _only_parameters_differ(old: _Stored, new: _Stored) -> jax.Array:
+    """Whether the state was saved with the new weights, so the old parameters are not its own."""
+    same = lambda a, b: jnp.array(
+        [jnp.all(a[name] == b[name]) for name in new.remainders], bool
+    ).all()
+    return same(old.remainders, new.remainders) & ~same(old.params, new.params)
 
 
 def _remainders(params: Any, opt_state: Any) -> dict[str, jax.Array]:
@@ -102,6 +170,7 @@ def _remainders(params: Any, opt_state: Any) -> dict[str, jax.Array]:
                     f"This state is for a bfloat16 parameter {name!r} of shape {remainder.shape}, "
                     "and params has none. Pass the parameters that the optimizer's `update` gets."
                 )
+            remainders.check_dtype(remainder, repr(name))
             found[name] = remainder
     return found
 

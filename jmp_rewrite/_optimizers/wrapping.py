@@ -1,15 +1,14 @@
 """What the wrappers share: the order that they go in, and a state that is born sharded."""
 
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jmp_rewrite._loss_scaling.state import LossScaleState
-from jmp_rewrite._optimizers.state import EightBitState, MasterWeightsState, find
+from jmp_rewrite._loss_scaling.state import LossScaleState, is_nnx_variable
+from jmp_rewrite._optimizers.state import EightBitState, MasterWeightsState, find, is_hole
 
 State = TypeVar("State")
 
@@ -17,15 +16,6 @@ _OUTERMOST_FIRST: dict[type, str] = {
     LossScaleState: "with_loss_scaling",
     MasterWeightsState: "with_master_weights",
     EightBitState: "with_8bit_state",
-}
-# Optax's wrappers that edit the updates of the optimizer inside them, or need them in half.
-_EDITING_WRAPPERS = {
-    "apply_if_finite",
-    "conditionally_transform",
-    "lookahead",
-    "mechanize",
-    "sam",
-    "schedule_free",
 }
 
 
@@ -41,29 +31,6 @@ def check_order(inner_state: optax.OptState, kind: type) -> None:
             )
     if find(kind, inner_state):
         raise ValueError(f"This optimizer already has {outer}. Apply it once.")
-
-
-def check_updates_are_final(caller: FrameType | None) -> None:
-    """Refuses an Optax transformation that goes on to edit the updates of `with_master_weights`.
-
-    That would train as plain bfloat16 does, in silence. Optax tells a transformation nothing of
-    what is around it, so this reads the call stack.
-    """
-    while caller and caller.f_globals.get("__name__", "").startswith("optax."):
-        name, local = caller.f_code.co_qualname.partition(".")[0], caller.f_locals.get
-        if name == "chain":
-            edits = local("fn") in local("update_fns", ())[:-1]
-        elif name == "named_chain":
-            edits = local("name") in dict(local("transforms", ())[:-1])
-        elif not (edits := name in _EDITING_WRAPPERS):
-            return  # Beyond a mask, the rest of a chain may be for other parameters.
-        if edits:
-            raise ValueError(
-                f"with_master_weights is inside {name}, which would change its updates after it "
-                f"has counted them in its state. Reorder them: "
-                f"with_master_weights({name}(...))."
-            )
-        caller = caller.f_back
 
 
 def check_state(state: Any, kind: type) -> None:
@@ -103,9 +70,31 @@ def _is_alike(x: Any, param: jax.Array) -> bool:
     return jnp.shape(x) == param.shape and is_real(x.dtype) and is_real(param.dtype)
 
 
-def map_to_pair(fun: Callable[..., tuple[Any, Any]], tree: Any, *rest: Any) -> tuple[Any, Any]:
+class _TypedHole(optax.MaskedNode):
+    """A `MaskedNode` that is stored as one, for trainers that ask each variable for its dtype."""
+
+    dtype = jnp.dtype(bool)
+
+
+def with_typed_holes(params: optax.Params, tree: optax.Params) -> optax.Params:
+    """Gives a dtype to each NNX variable of `tree` that has a hole where `params` has an array."""
+
+    def visit(param: Any, node: Any) -> Any:
+        if is_nnx_variable(param) and jax.tree.leaves(param) and not jax.tree.leaves(node):
+            return jax.tree.map(lambda _: _TypedHole(), node, is_leaf=is_hole)
+        return node
+
+    return jax.tree.map(visit, params, tree, is_leaf=is_nnx_variable)
+
+
+def map_to_pair(
+    fun: Callable[..., tuple[Any, Any]],
+    tree: Any,
+    *rest: Any,
+    is_leaf: Callable[[Any], bool] | None = None,
+) -> tuple[Any, Any]:
     """`jax.tree.map` for a function with two results. It returns a tree of each."""
     structure: Any
-    leaves, structure = jax.tree.flatten(tree)
+    leaves, structure = jax.tree.flatten(tree, is_leaf)
     pairs = list(map(fun, leaves, *map(structure.flatten_up_to, rest)))
     return structure.unflatten(a for a, _ in pairs), structure.unflatten(b for _, b in pairs)

@@ -148,6 +148,37 @@ def test_flax_nnx():
     )
 
 
+def test_each_nnx_variable_of_the_state_has_a_dtype():
+    """Tunix's trainer reads them before and after each update."""
+    from flax import nnx
+
+    model = nnx.Linear(32, 32, rngs=nnx.Rngs(0))
+    model.kernel = nnx.Param(model.kernel[...].astype(BF16))
+
+    @nnx.jit
+    def train(model, optimizer):
+        dtypes = lambda: [v.get_value().dtype for _, v in nnx.to_flat_state(nnx.state(optimizer))]
+        before = dtypes()
+        optimizer.update(model, nnx.state(model))
+        assert dtypes() == before
+
+    train(model, nnx.Optimizer(model, both(SGD), wrt=nnx.Param))
+
+
+@pytest.mark.parametrize("scaling", [False, True])
+def test_equinox_may_pass_the_whole_model_with_its_frozen_part(scaling):
+    import equinox as eqx
+
+    model = eqx.nn.MLP(8, 8, 8, depth=1, dtype=BF16, key=jax.random.key(0))
+    trained = eqx.tree_at(lambda m: m.layers[0].weight, eqx.filter(model, eqx.is_array), None)
+    full, adamw = optax.tree.cast(trained, jnp.float32), optax.adamw(1e-4, weight_decay=1.0)
+    optimizer = amp.with_master_weights(adamw)
+    optimizer = amp.with_loss_scaling(optimizer) if scaling else optimizer
+    updates, state = eqx.filter_jit(optimizer.update)(trained, optimizer.init(trained), model)
+    weights = amp.master_weights(eqx.apply_updates(trained, updates), state)
+    assert error(moved(weights, full), adamw.update(full, adamw.init(full), full)[0]) < 1e-3
+
+
 def test_equinox():
     import equinox as eqx
 
@@ -189,6 +220,8 @@ PLAIN = optax.sgd(1.0)
         (lambda: optax.named_chain(("a", master(PLAIN)), ("b", PLAIN)), r"weights\(named_chain\("),
         (lambda: optax.apply_if_finite(master(PLAIN), 3), r"weights\(apply_if_finite\("),
         (lambda: optax.contrib.schedule_free(master(PLAIN), 1.0), r"weights\(schedule_free\("),
+        (lambda: optax.flatten(master(PLAIN)), r"with_master_weights\(flatten\("),
+        (lambda: optax.chain(optax.scale_by_adam(), master(PLAIN)), r"mu\['w'\] in bfloat16"),
         (lambda: master(PLAIN, bits=16), "bits must be 32 or 24"),
         (lambda: master(optax.adam), "needs an Optax optimizer"),
         (lambda: small(None), "needs an Optax optimizer"),
@@ -201,6 +234,7 @@ def test_a_wrong_optimizer_is_refused(build, message):
 
 
 OPTIMIZER = master(PLAIN)
+cast = optax.tree.cast
 
 
 @pytest.mark.parametrize(
@@ -213,6 +247,10 @@ OPTIMIZER = master(PLAIN)
         (lambda s: master(PLAIN, bits=24).update(HALF, s, HALF), "that this state was saved with"),
         (lambda s: OPTIMIZER.update(HALF, s.inner_state, HALF), "Pass the state from `init`"),
         (lambda s: small(SGD).update(HALF, s), "Pass the state from `init`"),
+        (lambda s: OPTIMIZER.update(HALF, cast(s, "float32"), HALF), "dtypes that `init` gives"),
+        (lambda s: amp.master_weights(HALF, cast(s, "int32")), "dtypes that `init` gives"),
+        (lambda s: amp.set_master_weights(HALF, cast(s, BF16), FULL), "dtypes that `init` gives"),
+        (lambda _: OPTIMIZER.update(HALF, OPTIMIZER.init({**HALF, "w": None}), HALF), "was None"),
         (lambda s: amp.master_weights(HALF, s.inner_state), "Found no master weights"),
         (lambda s: amp.master_weights(HALF, [s, s]), "two master weights for 'w'"),
         (lambda s: amp.master_weights({"params": HALF}, s), "bfloat16 parameter 'w'"),

@@ -4,6 +4,7 @@ import numpy as np
 import optax
 import pytest
 from helpers import error, normal
+from optax.contrib import schedule_free_eval_params
 from optimizers.runs import BF16, FULL, HALF, assert_same_bits, drifting, moved, run, step
 
 import jmp_rewrite as amp
@@ -109,3 +110,73 @@ def test_weights_can_be_set_from_shapes_alone():
     weights = jax.tree.map(lambda w: np.asarray(w) * np.float32(1.001), FULL)
     state = amp.with_master_weights(ADD).init(HALF)
     assert_same_bits(amp.master_weights(*amp.set_master_weights(shapes, state, weights)), weights)
+
+
+def test_a_meta_gradient_is_refused_unless_it_stops_before_the_update():
+    def loss(params, rate, stop=lambda x: x):
+        optimizer = amp.with_master_weights(optax.sgd(rate))
+        after = step(optimizer, params, optimizer.init(params), stop(params))
+        return amp.master_weights(*after)["w"].sum()
+
+    for argnum in 0, 1:
+        with pytest.raises(TypeError, match="with_master_weights cannot be differentiated"):
+            jax.eval_shape(jax.grad(jax.jit(loss), argnum), HALF, 0.1)
+    first_order = jax.jit(jax.grad(lambda params: loss(params, 0.1, jax.lax.stop_gradient)))
+    np.testing.assert_array_equal(first_order(HALF)["w"], 1)
+    meta = jax.jit(jax.grad(loss, 1))(FULL, 0.1)
+    np.testing.assert_allclose(meta, -FULL["w"].sum(), rtol=1e-4)
+
+
+def test_setting_and_reading_weights_is_differentiated_as_a_cast():
+    through = lambda w: amp.master_weights(*start(w, amp.with_master_weights(ADD))).sum()
+    np.testing.assert_array_equal(jax.jit(jax.grad(through))(normal(0, 8)), 1)
+
+
+SCHEDULE_FREE = optax.contrib.schedule_free(optax.sgd(1e-5), 1e-5)
+WEIGHTS = {"w": normal(3, 16, 128, scale=0.05), "scale": normal(4, 8)}
+slow = lambda value, id: pytest.param(value, id=id, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        pytest.param(SCHEDULE_FREE, id="schedule-free"),
+        slow(optax.MultiSteps(optax.contrib.schedule_free_adamw(1e-4), 2), "accumulated"),
+        slow(optax.contrib.cocob(), "cocob"),
+        slow(optax.contrib.dog(), "dog"),
+        slow(optax.contrib.dowg(), "dowg"),
+        slow(optax.contrib.madgrad(1e-4), "madgrad"),
+        slow(optax.contrib.mechanize(SCHEDULE_FREE), "mechanic"),
+        slow(optax.contrib.prodigy(), "prodigy"),
+        slow(optax.scale_by_distance_over_gradients(), "distance"),
+    ],
+)
+def test_an_optimizer_that_copies_the_weights_starts_from_those_that_are_set(inner):
+    optimizer = amp.with_master_weights(inner)
+    _, state = amp.set_master_weights(jax.eval_shape(lambda: HALF), optimizer.init(HALF), WEIGHTS)
+    # DoG also guesses a first distance, a millionth of the norm that `init` saw.
+    assert error(state.inner_state, jax.jit(inner.init)(WEIGHTS)) < 1e-6
+
+
+def test_schedule_free_weights_are_evaluated_and_set_in_the_middle_of_a_run():
+    optimizer, evaluate = amp.with_master_weights(SCHEDULE_FREE), schedule_free_eval_params
+    params, state = run(optimizer, HALF, drifting(10))
+    weights = amp.master_weights(params, state)
+    full, full_state = run(SCHEDULE_FREE, FULL, drifting(10))
+    average = evaluate(state.inner_state, weights)
+    assert error(moved(average), moved(evaluate(full_state, full))) < 1e-2
+
+    for template in params, HALF, jax.eval_shape(lambda: HALF):
+        assert_same_bits(amp.set_master_weights(template, state, weights), (params, state))
+
+    params, state = amp.set_master_weights(params, state, WEIGHTS)
+    assert (
+        error(moved(evaluate(state.inner_state, WEIGHTS), WEIGHTS), moved(average, weights)) < 0.05
+    )
+
+
+def test_a_copy_of_the_weights_that_cannot_be_set_is_refused():
+    with pytest.raises(ValueError, match="own copy of the weights"):
+        jax.eval_shape(
+            lambda: start(WEIGHTS, amp.with_master_weights(optax.flatten(SCHEDULE_FREE)))
+        )
