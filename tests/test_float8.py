@@ -82,6 +82,28 @@ def test_values_that_float8_holds_are_exact_at_any_scale():
     assert not np.isfinite(product(a * np.inf, b)).any()
 
 
+@pytest.mark.parametrize("size", [1e6, np.inf])
+def test_a_later_token_moves_no_earlier_output_or_gradient(size):
+    layers = amp.autocast(lambda x: jnp.tanh(jax.nn.gelu(x @ W) @ W), policy=FORCED)
+    run = as_planned(lambda x, ct: (layers(x), *jax.vjp(layers, x)[1](ct)))
+    x = X.reshape(2, 32, 32)
+    changed = x.at[:, -1].mul(size)
+    for before, after in zip(run(x, x), run(changed, changed), strict=True):
+        np.testing.assert_array_equal(before[:, :-1], after[:, :-1])
+
+
+@pytest.mark.parametrize("spec", ["abk,kc->abc", "kab,ck->cab", "akj,jbkc->abc", "bik,kbj->bij"])
+def test_each_row_and_column_has_its_own_scale(spec):
+    rng, (inputs, output) = np.random.default_rng(0), spec.split("->")
+
+    def operand(axes):
+        scales = 2.0 ** rng.integers(-30, 30, [4 if axis in output else 1 for axis in axes])
+        return jnp.float32(rng.integers(-3, 4, [4] * len(axes)) * scales)
+
+    f, args = lambda a, b: jnp.einsum(spec, a, b), list(map(operand, inputs.split(",")))
+    np.testing.assert_array_equal(as_planned(amp.autocast(f, policy=FORCED))(*args), f(*args))
+
+
 def sharded(f):
     mesh = jax.make_mesh((4,), ("d",), (AxisType.Auto,))
     mapped = jax.shard_map(
@@ -113,7 +135,7 @@ def test_transformations(name):
 
 
 def test_diagnose_shows_each_operands_error_and_underflow():
-    x = X.at[0].mul(1e6)
+    x = X.at[:, 0].mul(1e6)
     rows = amp.diagnose(jax.grad(amp.autocast(mlp, policy=FORCED)))(W, x).values
     rows = [row for row in rows if row.dtype.itemsize == 1]
     assert {(row.dtype.name, row.backward) for row in rows} == {

@@ -138,9 +138,11 @@ def _is_in_last_transpose(visit: Visit) -> bool:
     return names is not None and _compat.derivatives(names)[:1] == ["transpose"]
 
 
-def rounded(x: Any, half: np.dtype) -> Any:
-    """The float32 values that `half` holds of `x`."""
-    return float8.rounded(x, half) if half.itemsize == 1 else x.astype(half).astype(FLOAT32)
+def rounded(x: Any, rounding: Rounding) -> Any:
+    """The float32 values that are left of `x`."""
+    if rounding.is_float8:
+        return float8.rounded(x, rounding.dtype, rounding.visit.node.params["summed"])
+    return x.astype(rounding.dtype).astype(FLOAT32)
 
 
 class _Body:

@@ -172,7 +172,7 @@ def _expanded(graph: Graph) -> Graph:
             source = inner if node.primitive is tangent_map_p else node
             if quantized and inner.is_product:
                 operands = [
-                    _quantized(builder, node, i, *x)
+                    _quantized(builder, node, i, *x, inner.params["dimension_numbers"][0][i])
                     for i, x in enumerate(zip(operands, quantized, strict=True))
                 ]
             return builder.copy(inner, operands, site=source.site, note=source.note)
@@ -185,8 +185,12 @@ def _expanded(graph: Graph) -> Graph:
     return transform(graph, visit)
 
 
-def _quantized(builder: Builder, product: Node, operand: int, value: Value, dtype: Any) -> Value:
+def _quantized(
+    builder: Builder, product: Node, operand: int, value: Value, dtype: Any, summed: Sequence[int]
+) -> Value:
     """One node for the scaling and the cast. It gives the values that the product sees."""
     note = product.note and product.note._replace(added=True, operand=operand)
-    quantize = Function("quantize", lambda x: [float8.rounded(x, dtype)])
-    return builder.add(quantize, [value], [value.aval_in(dtype)], product.site, note)[0]
+    quantize = Function("quantize", lambda x, summed: [float8.rounded(x, dtype, summed)])
+    return builder.add(
+        quantize, [value], [value.aval_in(dtype)], product.site, note, summed=summed
+    )[0]

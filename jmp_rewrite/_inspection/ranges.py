@@ -112,7 +112,7 @@ def _measure(x: Any, rounding: Rounding) -> tuple[Any, _Statistics]:
     half = rounding.dtype
     magnitude = jnp.where(jnp.isfinite(x), jnp.abs(x), 0)  # A mask's -inf is the same in half.
     limit = jnp.inf if rounding.is_float8 else float(jnp.finfo(half).max)  # float8 is scaled.
-    stored = rounded(jnp.minimum(magnitude, limit), half)
+    stored = rounded(jnp.minimum(magnitude, limit), rounding)
     nonzero = magnitude > 0
     elements = _Statistics(
         peak=magnitude,

@@ -121,7 +121,7 @@ def _round(x: Any, rounding: Rounding, scale: Any) -> tuple[Any, None]:
     if rounding.saturates and not rounding.is_float8:
         limit = float(jnp.finfo(rounding.dtype).max)
         given = jnp.where(jnp.isfinite(given), jnp.clip(given, -limit, limit), given)
-    stored = rounded(given, rounding.dtype)
+    stored = rounded(given, rounding)
     return jnp.where(scale > 0, stored / scale if rounding.scaled else stored, x), None
 
 

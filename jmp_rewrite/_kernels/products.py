@@ -37,7 +37,9 @@ class Product:
             params["precision"] = (lax.Precision.HIGHEST,) * 2
         fun = functools.partial(self.primitive.bind, **params)
         if self.quantized:
-            fun = functools.partial(float8.multiply, fun, self.quantized)
+            fun = functools.partial(
+                float8.multiply, fun, params["dimension_numbers"], self.quantized
+            )
         for in_axes, spmd_name in self.mapped:
             fun = jax.vmap(fun, in_axes, spmd_axis_name=spmd_name)
         return fun(*operands)
