@@ -3,6 +3,7 @@
 docs/devices.md gives the sources.
 """
 
+import contextlib
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -54,7 +55,7 @@ def cpu_has_bfloat16_units() -> bool:
 def has_float8_units(device: Any) -> bool:
     """For e4m3fn and e5m2. CDNA 3 has only other float8 formats."""
     if device.platform == "tpu":
-        return bool(re.search(r"TPU ?v?[7-9]", device.device_kind))
+        return targets.tpu_generation(device) >= 7
     capability = targets.capability_of(device) or ""
     is_recent_amd = bool(re.match(r"gfx(95|12)", capability))
     return is_recent_amd or (targets.nvidia_version(capability) or (0, 0)) >= (8, 9)
@@ -83,11 +84,13 @@ class Device(NamedTuple):
 
     @property
     def memory_bytes(self) -> int | None:
-        """For a GPU of a known model."""
-        if stated := re.search(r"(\d+) ?GB", self.device_kind):
-            return int(stated[1]) * 2**30
-        gpu = targets.gpu_named(self.device_kind)
-        return gpu.gibibytes * 2**30 if gpu else None
+        """What JAX may allocate on it, if it is at hand. Otherwise what its name says it has."""
+        if self.platform != "cpu" and self == Device.of(default := default_device()):
+            # A device that is only compiled for has no allocator to ask.
+            with contextlib.suppress(AttributeError, jax.errors.JaxRuntimeError):
+                if limit := (default.memory_stats() or {}).get("bytes_limit"):
+                    return limit
+        return targets.memory_named(self.device_kind)
 
 
 def device_name(device: Any) -> str:

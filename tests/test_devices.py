@@ -5,6 +5,8 @@ import pytest
 from helpers import normal, products
 
 import jmp_rewrite as amp
+from jmp_rewrite._devices import Device
+from jmp_rewrite._kernels.attention.backends import BACKENDS, Problem
 
 ARCHITECTURES = {
     None: "5.2 6.0 6.1 gfx803 gfx900 gfx902 gfx909 gfx90c gfx1010 gfx1013",
@@ -71,3 +73,42 @@ def test_a_cpu_is_left_as_written_with_advice_that_fits_it(monkeypatch, tmp_path
 def test_a_policy_plans_for_the_device_that_it_names(device, dtype):
     stored = amp.Policy.from_json(amp.Policy(device=device).to_json())
     assert products(amp.autocast(lambda x: x @ x, policy=stored), normal(0, 8, 8)) == [dtype]
+
+
+@pytest.mark.parametrize(
+    ("name", "gibibytes"),
+    [
+        ("NVIDIA A100-SXM4-40GB", 40),
+        ("NVIDIA GH200 480GB", 95),
+        ("NVIDIA GH200 144G HBM3e", 141),
+        ("NVIDIA H100 NVL", 93),
+        ("NVIDIA GB200", 185),
+        ("NVIDIA A100-SXM4-80GB MIG 1g.10gb", 9),
+        ("NVIDIA H100 80GB HBM3 MIG 3g.40gb", 37),
+    ],
+)
+def test_memory_from_a_name(name, gibibytes):
+    assert Device.named(name).memory_bytes // 2**30 == gibibytes
+
+
+@pytest.mark.parametrize(("stats", "gibibytes"), [({"bytes_limit": 7 * 2**30}, 7), (None, 80)])
+def test_a_device_at_hand_is_asked_for_its_memory(monkeypatch, stats, gibibytes):
+    device = gpu("9.0")
+    device.device_kind, device.memory_stats = "NVIDIA H100", lambda: stats
+    monkeypatch.setattr("jmp_rewrite._devices.default_device", lambda: device)
+    assert Device.named(None).memory_bytes == gibibytes * 2**30
+    assert Device.named("A30").memory_bytes == 24 * 2**30
+
+
+@pytest.mark.parametrize(
+    ("names", "runs"),
+    [
+        (["TPU v3", "TPU v4", "TPU v4 lite", "T4", "A10", "L4", "RTX 5090", "MI300X"], False),
+        (["TPU v5 lite", "TPU v6e", "TPU7x", "A100", "GH200", "B200", "B300"], True),
+    ],
+)
+def test_where_tokamax_runs(names, runs):
+    problem = Problem(*[jax.ShapeDtypeStruct((1, 128, 2, 64), "bfloat16")] * 3)
+    for name in names:
+        refusal = BACKENDS["tokamax"].refusal(problem, Device.named(name)) or ""
+        assert ("this device" not in refusal) == runs, name

@@ -13,7 +13,7 @@ class Gpu(NamedTuple):
     gibibytes: int  # Of the largest model with this name, unless the name gives its own.
 
 
-# For planning and compiling ahead of time, where a GPU has only a name. To add one, add a row.
+# For planning and compiling ahead of time, where a GPU has only a name. The first match counts.
 GPUS = {
     "V100": Gpu("7.0", 32),
     "T4": Gpu("7.5", 15),
@@ -27,8 +27,10 @@ GPUS = {
     "L40": Gpu("8.9", 45),
     "L40S": Gpu("8.9", 45),
     "RTX 4090": Gpu("8.9", 24),
+    "H100 NVL": Gpu("9.0", 93),
     "H100": Gpu("9.0", 80),
     "H200": Gpu("9.0", 140),
+    "GH200 144G": Gpu("9.0", 141),
     "GH200": Gpu("9.0", 95),
     "B200": Gpu("10.0", 179),
     "GB200": Gpu("10.0", 185),
@@ -43,6 +45,23 @@ GPUS = {
 def gpu_named(name: str) -> Gpu | None:
     found = (gpu for model, gpu in GPUS.items() if re.search(rf"\b{model}\b", name, re.I))
     return next(found, None)
+
+
+def memory_named(name: str) -> int | None:
+    """The bytes of memory of a GPU of a known model."""
+    if mig_slice := re.search(r"\dg\.(\d+)gb", name):
+        return int(mig_slice[1]) * 10**9  # Profiles round up.
+    # The size in "GH200 480GB" is that of the CPU beside it.
+    if "GH200" not in name.upper() and (stated := re.search(r"(\d+) ?GB\b", name)):
+        return int(stated[1]) * 2**30
+    gpu = gpu_named(name)
+    return gpu.gibibytes * 2**30 if gpu else None
+
+
+def tpu_generation(device: Any) -> int:
+    """5 for "TPU v5 lite", 7 for "TPU7x", and 0 if its name does not say."""
+    found = re.search(r"TPU[ _-]?v?(\d+)", device.device_kind, re.I)
+    return int(found[1]) if found else 0
 
 
 def compute_capability(platform: str | None, target: _compat.Target) -> str | None:

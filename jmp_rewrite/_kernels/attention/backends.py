@@ -13,6 +13,8 @@ from jmp_rewrite._kernels import targets
 
 _LOWEST_BIAS = -1e30  # Tokamax multiplies a bias by log2(e), which `finfo.min` does not survive.
 _CUDNN_GRID, _CUDNN_ELEMENTS = 65_535, 2**31 - 1  # pytorch#180718
+# Its kernel for 8.x plans for the A100's 162 KiB of shared memory. 8.6 and 8.9 have 99.
+_TOKAMAX_GPUS = ((8, 0), (9, 0), (10, 0), (10, 3))
 _STATIC = dict(static=True)
 
 
@@ -114,7 +116,7 @@ def _tokamax(problem: Problem) -> Any:
 
 
 def _refused_by_tokamax(problem: Problem, device: Any) -> str | None:
-    if device.platform != "tpu" and _nvidia_version(device) not in ((8, 0), (9, 0), (10, 0)):
+    if targets.tpu_generation(device) < 5 and _nvidia_version(device) not in _TOKAMAX_GPUS:
         return _wrong_device(device)
     if importlib.util.find_spec("tokamax") is None:
         return "it is not installed. Install jmp_rewrite with its tokamax extra"
