@@ -4,17 +4,29 @@ Linen, Haiku and Keras do not check for this themselves. Reading their state is 
 """
 
 import contextlib
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax.extend.core import get_opaque_trace_state
 
 
 @contextlib.contextmanager
 def refuse_updates(fun: Callable[..., Any], leaves: Sequence[Any]) -> Iterator[None]:
-    with _linen_guard([getattr(fun, "__self__", None), *leaves]), _haiku_guard(), _keras_guard():
+    with _linen_guard([*_bound_to(fun), *leaves]), _haiku_guard(), _keras_guard():
         yield
+
+
+def _bound_to(fun: Callable[..., Any]) -> Iterator[Any]:
+    """A method's object, and the values of the names that a function takes from outside."""
+    yield getattr(fun, "__self__", None)
+    if inspect.isfunction(fun):
+        yield from map(fun.__globals__.get, fun.__code__.co_names)
+        for cell in fun.__closure__ or ():
+            with contextlib.suppress(ValueError):  # The name has no value yet.
+                yield cell.cell_contents
 
 
 @contextlib.contextmanager
@@ -23,20 +35,37 @@ def _linen_guard(candidates: Sequence[Any]) -> Iterator[None]:
     if linen is None:
         yield
         return
-    # A closure does not show its modules, but they belong to one whose method is running.
-    modules = [
-        x for x in (*candidates, *linen._context.module_stack) if isinstance(x, linen.Module)
-    ]
-    roots = {id(m.scope.root): m.scope.root for m in modules if m.scope is not None}.values()
-    variables = [root._variables for root in roots]
-    before, contents = jax.tree.leaves(variables), _dict_contents(variables)
+    snapshots: dict[Any, tuple[list[Any], list[Any]]] = {}
+    made_inside, own_trace = set(), get_opaque_trace_state()
+
+    def watch(root: Any) -> None:
+        if root not in snapshots:
+            snapshots[root] = jax.tree.leaves(root._variables), _dict_contents([root._variables])
+
+    def watch_closed_over(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        """Finds the modules that are reached through other functions and objects."""
+        if (scope := context.module.scope) is not None and scope.root not in made_inside:
+            if scope.root.trace_level in (own_trace, get_opaque_trace_state()):
+                made_inside.add(scope.root)
+            else:
+                watch(scope.root)
+        return method(*args, **kwargs)
+
+    for module in (*candidates, *linen._context.module_stack):
+        if isinstance(module, linen.Module) and module.scope is not None:
+            watch(module.scope.root)
+    updated = False
     try:
-        yield
+        with linen.intercept_methods(watch_closed_over):
+            yield
     finally:
-        if updated := _gained_tracer(variables, before):
-            for mapping, items in contents:  # A bound module outlives the error.
-                mapping.clear()
-                mapping.update(items)
+        for root, (before, contents) in snapshots.items():
+            # A scope that `apply` has closed has returned its variables.
+            if not root.invalid and _gained_tracer(root._variables, before):
+                updated = True
+                for mapping, items in contents:  # A bound module outlives the error.
+                    mapping.clear()
+                    mapping.update(items)
     if updated:
         raise RuntimeError(
             "A Flax Linen variable was created or updated while being traced, so its value would "

@@ -63,12 +63,41 @@ def test_linen_refuses_writes(nn, write):
         model.apply(variables, X, rngs=KEY, mutable=True)
 
 
-def test_linen_refuses_writes_to_a_bound_module(nn):
-    model = nn.BatchNorm(use_running_average=False)
+REACHED = {
+    "directly": lambda bound: bound,
+    "in a closure": lambda bound: lambda x: bound(x),
+    "in a loop": lambda bound: lambda x: jax.lax.map(lambda x: bound(x), x[None]),
+}
+
+
+@pytest.mark.parametrize("reach", REACHED.values(), ids=REACHED)
+@pytest.mark.parametrize("lifted", [False, True])
+def test_linen_refuses_writes_to_a_bound_module(nn, reach, lifted):
+    model = (nn.remat(nn.BatchNorm) if lifted else nn.BatchNorm)(use_running_average=False)
     bound = model.bind(model.init(KEY, X), mutable=["batch_stats"])
     with pytest.raises(RuntimeError, match=r"autocast\(model.apply\)"):
-        half(bound)(X)
+        half(reach(bound))(X)
     assert not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(bound.variables))
+
+
+def test_linen_refuses_writes_to_a_bound_module_that_is_held_out_of_sight(nn):
+    model = nn.BatchNorm(use_running_average=False)
+    layers = {"norm": model.bind(model.init(KEY, X), mutable=["batch_stats"])}
+    with pytest.raises(RuntimeError, match=r"autocast\(model.apply\)"):
+        half(lambda x: layers["norm"](x))(X)
+
+
+@pytest.mark.parametrize("around", [lambda f: f, jax.checkpoint])
+def test_linen_module_that_is_bound_inside_returns_its_statistics(nn, around):
+    model = linen_model(nn, lambda self, x: nn.remat(nn.BatchNorm)(use_running_average=False)(x))
+
+    def statistics(variables, x):
+        bound = model.bind(variables, mutable=["batch_stats"])
+        bound(x @ W)
+        return bound.variables["batch_stats"]
+
+    args = model.init(KEY, X), X
+    assert error(half(around(statistics))(*args), statistics(*args)) < TOLERANCE["float16"]
 
 
 def test_haiku_reads_parameters(hk):
