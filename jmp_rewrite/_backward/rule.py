@@ -19,12 +19,10 @@ from jmp_rewrite._ir.interpreter import run
 def run_with_derivative(*operands: Any, graph: Graph, half: np.dtype) -> list[Any]:
     """Runs a graph that has no effects, and gives it a backward pass that holds less memory."""
 
-    @jax.custom_jvp
     def autocast(*operands: Any) -> list[Any]:
         return run(graph, operands)
 
-    autocast.defjvp(functools.partial(_jvp, graph, half), symbolic_zeros=True)
-    return autocast(*operands)
+    return _compat.with_jvp(autocast, functools.partial(_jvp, graph, half))(*operands)
 
 
 def _jvp(graph: Graph, half: np.dtype, primals: Any, tangents: Any) -> tuple[Any, Any]:

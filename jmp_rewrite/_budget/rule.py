@@ -8,7 +8,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 from jax.custom_derivatives import SymbolicZero
 
 from jmp_rewrite import _compat
@@ -31,7 +30,6 @@ class Budget:
         if not self.can_wait:
             return run(self._fitted((True,) * len(inputs)), *inputs)
 
-        @jax.custom_jvp
         def autocast(*inputs: Any) -> list[Any]:
             return run(plain, *inputs)
 
@@ -39,8 +37,7 @@ class Budget:
             plan = self._fitted(tuple(not isinstance(t, SymbolicZero) for t in tangents))
             return _compat.jvp_of_nonzeros(functools.partial(run, plan), primals, tangents)
 
-        autocast.defjvp(jvp, symbolic_zeros=True)
-        return autocast(*inputs)
+        return _compat.with_jvp(autocast, jvp)(*inputs)
 
     def _fitted(self, moving: tuple[bool, ...]) -> Plan:
         if moving not in self._plans:

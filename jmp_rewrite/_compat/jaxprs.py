@@ -73,7 +73,7 @@ def trace_body(
 def traced_so_far(values: Sequence[Any]) -> tuple[list[JaxprEqn], list[Any]]:
     """The equations of the `jit` or loop body that is being traced, and each value's variable.
 
-    A value that it does not hold has `None`. Only warnings depend on this, so where JAX has moved
+    A value that it does not hold has `None`. Only checks depend on this, so where JAX has moved
     these internals, nothing has been traced.
     """
     try:
@@ -85,6 +85,26 @@ def traced_so_far(values: Sequence[Any]) -> tuple[list[JaxprEqn], list[Any]]:
         return trace.frame.get_eqns(), variables
     except AttributeError:  # Also where ops run at once, as there is no frame.
         return [], [None] * len(values)
+
+
+def inputs_fixed_across_steps() -> set[Any]:
+    """The variables of `traced_so_far` that hold a constant, or what a loop's body closes over."""
+    trace: Any = core.trace_ctx.trace
+    while isinstance(trace, batching.BatchTrace):
+        trace = trace.parent_trace
+    is_loop = trace.frame.debug_info.traced_for in ("scan", "while_body", "while_loop", "fori_loop")
+    closed_over = trace.frame.constvar_to_val.items()
+    values = ((v, getattr(x, "canonical", x)) for v, x in closed_over)
+    return {v for v, x in values if is_loop or not isinstance(x, core.Tracer)}
+
+
+def is_inside_jit() -> bool:
+    trace: Any = core.trace_ctx.trace
+    while trace is not None:
+        if isinstance(trace, pe.DynamicJaxprTrace) and trace.frame.debug_info.traced_for == "jit":
+            return True
+        trace = getattr(trace, "parent_trace", None)
+    return False
 
 
 def open_body(body: Body) -> tuple[Jaxpr, Sequence[Any]]:
@@ -99,6 +119,24 @@ def constants_as_inputs(jaxpr: Jaxpr) -> Jaxpr:
 def batch_body(body: Body, axis: Any, dims: Sequence[int | None]) -> tuple[Body, Sequence[Any]]:
     """A closed jaxpr under a batching rule's axis, and where its outputs have that axis."""
     return batching.batch_jaxpr2(body, axis, tuple(dims))
+
+
+def with_current_axes(rule: _F) -> _F:
+    """JAX may trace a derivative rule after the `vmap` whose axis name it uses has returned."""
+    sizes = dict(core.get_axis_env().axis_sizes)
+
+    def with_axes(*args: Any) -> Any:
+        with core.extend_axis_env_nd(sizes.items()):
+            return rule(*args)
+
+    return with_axes if sizes else rule  # type: ignore[return-value]
+
+
+def with_jvp(fun: Callable[..., Any], jvp: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.custom_jvp`, for a rule that takes symbolic zeros and may use named axes."""
+    custom = jax.custom_jvp(fun)
+    custom.defjvp(with_current_axes(jvp), symbolic_zeros=True)
+    return custom
 
 
 def jvp_of_nonzeros(

@@ -35,11 +35,10 @@ def bind(step: Step, emit: _Emit, bodies: Sequence[NewBody], operands: Sequence[
 
     fun.__name__ = _compat.open_body(rule.call.branches[0].body)[0].debug_info.func_name
     if rule.call.kind is Kind.CUSTOM_JVP:
-        with_jvp = jax.custom_jvp(fun)
-        with_jvp.defjvp(rule.jvp, symbolic_zeros=True)
-        return with_jvp(*operands)
+        return _compat.with_jvp(fun, rule.jvp)(*operands)
     with_vjp = jax.custom_vjp(fun)
-    with_vjp.defvjp(rule.forward, rule.backward, symbolic_zeros=True)
+    forward, backward = map(_compat.with_current_axes, (rule.forward, rule.backward))
+    with_vjp.defvjp(forward, backward, symbolic_zeros=True)
     return with_vjp(*operands)
 
 

@@ -7,20 +7,16 @@ that is not known while it is traced.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-
 from jmp_rewrite import _compat
 
 _Program = Callable[..., list[Any]]
 
 
 def run(plain: _Program, differentiable: _Program, inputs: Sequence[Any]) -> list[Any]:
-    @jax.custom_jvp
     def autocast(*inputs: Any) -> list[Any]:
         return plain(*inputs)
 
     def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         return _compat.jvp_of_nonzeros(differentiable, primals, tangents)
 
-    autocast.defjvp(jvp, symbolic_zeros=True)
-    return autocast(*inputs)
+    return _compat.with_jvp(autocast, jvp)(*inputs)

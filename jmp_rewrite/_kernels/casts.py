@@ -38,7 +38,8 @@ def sent_in_half(collective: Primitive, *operands: Any, half: np.dtype, **params
     rounded = jax.custom_jvp(
         lambda *xs: [cast(y, xs[0].dtype) for y in send(*(cast(x, half) for x in xs))]
     )
-    rounded.defjvp(lambda primals, tangents: (rounded(*primals), send(*tangents)))
+    jvp = lambda primals, tangents: (rounded(*primals), send(*tangents))
+    rounded.defjvp(_compat.with_current_axes(jvp))
     return rounded(*operands)
 
 
