@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from jmp_rewrite._extra_args import with_extra_args
-from jmp_rewrite._loss_scaling import schedule, skip, unscaled
+from jmp_rewrite._loss_scaling import schedule, skip, stale, unscaled
 from jmp_rewrite._loss_scaling.schedule import DynamicLossScale
 from jmp_rewrite._loss_scaling.state import LossScaleState, find_states
 
@@ -32,7 +32,8 @@ def with_loss_scaling(
 
     The result takes true gradients. If any is not finite, it returns zero updates and leaves the
     state of `optimizer` bit-identical. It then adjusts the scale. It warns if, in the same `jit`,
-    its gradients come from float16 products with no `scaled` around them.
+    its gradients come from float16 products with no `scaled` around them, and raises if they
+    come from a `scaled` that has not followed a dynamic scale.
 
     Example:
       >>> optimizer = with_loss_scaling(optax.sgd(0.1))
@@ -54,12 +55,15 @@ def with_loss_scaling(
     inner = with_extra_args(optimizer, "with_loss_scaling")
     settings = schedule.as_settings(loss_scale)
     warned: set[str] = set()
+    guard = stale.Guard()
 
     def init(params: optax.Params) -> LossScaleState:
         inner_state = inner.init(jax.tree.map(_as_differentiable, params))
         if find_states(inner_state):
             raise ValueError(_ALREADY_WRAPPED)
-        return schedule.initial_state(settings, inner_state)
+        state = schedule.initial_state(settings, inner_state)
+        guard.note_issued(state.loss_scale)
+        return state
 
     def update(
         updates: optax.Updates,
@@ -72,6 +76,8 @@ def with_loss_scaling(
                 f"Found no loss scale in this {type(state).__name__}. Pass the state from `init` "
                 "of the optimizer that with_loss_scaling returned, not of the one that it wraps."
             )
+        if settings.min_scale < settings.max_scale:
+            guard.check(updates, state.loss_scale)
         unscaled.check(updates, state.loss_scale, settings, warned)
         grads = jax.tree.map(lambda g: _float_zeros(g) if _is_float0(g) else g, updates)
         finite = skip.all_finite(grads, axis_name)
@@ -86,7 +92,9 @@ def with_loss_scaling(
                 lambda g, step: jnp.full(g.shape, 0) if _is_float0(g) else step, updates, steps
             )
         inner_state = skip.select(finite, inner_state, state.inner_state)
-        return steps, schedule.advance(settings, state, finite)._replace(inner_state=inner_state)
+        state = schedule.advance(settings, state, finite)._replace(inner_state=inner_state)
+        guard.note_issued(state.loss_scale)
+        return steps, state
 
     return _LossScaledOptimizer(init, update)
 

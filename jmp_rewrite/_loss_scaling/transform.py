@@ -1,6 +1,7 @@
 """`scaled`: scales cotangents where they enter a function, and unscales them where they leave."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import AbstractToken
 
 from jmp_rewrite import _boundary, _compat
+from jmp_rewrite._loss_scaling import homogeneity, stale
 from jmp_rewrite._loss_scaling.primitive import scale_cotangent
 from jmp_rewrite._loss_scaling.state import unbatched_state
 
@@ -24,7 +26,8 @@ def scaled(fun: F, opt_state: Any) -> F:
     outputs and divided by it at its inputs, closed-over values and refs included. So small
     gradients survive float16 inside, and no scaled loss or gradient is ever seen outside.
 
-    Custom backward rules inside `fun` see scaled cotangents, so they must be linear in them.
+    Custom backward rules inside `fun` see scaled cotangents, so they must be linear in them. One
+    that is seen not to be, as when it clips, raises a `ValueError`.
 
     Example:
       >>> opt_state = with_loss_scaling(optax.sgd(0.1)).init(1.0)
@@ -37,7 +40,8 @@ def scaled(fun: F, opt_state: Any) -> F:
       opt_state: The state of a `with_loss_scaling` optimizer, in any form that
         `loss_scale_state` accepts. The scale is read now, so call `scaled` inside the train step.
     """
-    return _boundary.wrap(fun, _call_scaled, unbatched_state(opt_state, "scaled").loss_scale)
+    scale = unbatched_state(opt_state, "scaled").loss_scale
+    return _boundary.wrap(fun, _Scaled(stale.read(scale)), scale)
 
 
 def is_scaling() -> bool:
@@ -45,27 +49,35 @@ def is_scaling() -> bool:
     return _scaling.value
 
 
-def _call_scaled(
-    fun: Callable[..., Any], scale: jax.Array, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    if is_scaling():
-        raise ValueError(
-            "scaled is nested inside a function that is already scaled, which would apply the "
-            "loss scale twice. Keep only the outermost one, around the whole loss."
-        )
-    with _scaling(True):
-        traced = _boundary.trace(fun, args, kwargs)
-    scale = _common_scale(jax.lax.stop_gradient(jnp.asarray(scale)))
+@dataclasses.dataclass(frozen=True)
+class _Scaled:
+    reading: stale.Reading | None = dataclasses.field(compare=False, repr=False)
 
-    # A ref is an input and an output at once.
-    refs = {id(x): x for x in traced.inputs if _is_ref(x)}.values()
-    inputs = [x if _is_ref(x) else _mark(x, scale, inverse=True) for x in traced.inputs]
-    for ref in refs:
-        _mark_in_place(ref, scale, inverse=True)
-    outputs = _compat.eval_jaxpr(traced.jaxpr, *inputs)
-    for ref in refs:
-        _mark_in_place(ref, scale, inverse=False)
-    return traced.finish([_mark(y, scale, inverse=False) for y in outputs])
+    def __call__(
+        self, fun: Callable[..., Any], scale: jax.Array, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        if is_scaling():
+            raise ValueError(
+                "scaled is nested inside a function that is already scaled, which would apply the "
+                "loss scale twice. Keep only the outermost one, around the whole loss."
+            )
+        with _scaling(True):
+            traced = _boundary.trace(fun, args, kwargs)
+        if any(isinstance(x, jax.core.Tracer) for x in traced.inputs):  # Else there is no gradient.
+            homogeneity.check_backward_rules(traced.jaxpr)
+            if self.reading and scale is self.reading.scale:
+                self.reading.note_use()
+        scale = _common_scale(jax.lax.stop_gradient(jnp.asarray(scale)))
+
+        # A ref is an input and an output at once.
+        refs = {id(x): x for x in traced.inputs if _is_ref(x)}.values()
+        inputs = [x if _is_ref(x) else _mark(x, scale, inverse=True) for x in traced.inputs]
+        for ref in refs:
+            _mark_in_place(ref, scale, inverse=True)
+        outputs = _compat.eval_jaxpr(traced.jaxpr, *inputs)
+        for ref in refs:
+            _mark_in_place(ref, scale, inverse=False)
+        return traced.finish([_mark(y, scale, inverse=False) for y in outputs])
 
 
 def _common_scale(scale: jax.Array) -> jax.Array:

@@ -41,8 +41,7 @@ def check(grads: Any, scale: jax.Array, settings: DynamicLossScale, warned: set[
     if warned or settings.min_scale == settings.max_scale == 1:
         return
     eqns, (scale_var, *outputs) = _compat.traced_so_far([scale, *jax.tree.leaves(grads)])
-    wanted = {v: False for v in outputs if v is not None and not isinstance(v, Literal)}
-    found = list(_makers(eqns, wanted, False))
+    found = [x for x in _makers_of(eqns, outputs) if x[0].primitive is not scale_cotangent_p]
     operands = (atom for eqn, backward in found if not backward for atom in eqn.invars)
     if any(atom is scale_var or _is_number(atom, settings.initial) for atom in operands):
         return  # The scale is divided out by hand.
@@ -50,6 +49,16 @@ def check(grads: Any, scale: jax.Array, settings: DynamicLossScale, warned: set[
     if any(_reads(eqn, "float16") for eqn in products):
         warn_once(MESSAGE, warned)
     _undecided.get([]).extend(p for p in products if _reads(p, "float32") and not marks.mark_of(p))
+
+
+def unscalings(eqns: Sequence[JaxprEqn], grads: Sequence[Any]) -> list[JaxprEqn]:
+    """The equations by which these variables left a `scaled` function."""
+    return [eqn for eqn, _ in _makers_of(eqns, grads) if eqn.primitive is scale_cotangent_p]
+
+
+def _makers_of(eqns: Sequence[JaxprEqn], atoms: Sequence[Any]) -> Iterator[tuple[JaxprEqn, bool]]:
+    wanted = {v: False for v in atoms if v is not None and not isinstance(v, Literal)}
+    return _makers(eqns, wanted, False)
 
 
 def _makers(
@@ -63,9 +72,11 @@ def _makers(
     for eqn in reversed(eqns):
         read = {i: wanted[v] for i, v in enumerate(eqn.outvars) if v in wanted}
         backward = transposed or _compat.is_transposed(eqn.source_info.name_stack)
-        if not read or eqn.primitive is scale_cotangent_p or (all(read.values()) and not backward):
+        if not read or (all(read.values()) and not backward):
             continue
         yield eqn, backward
+        if eqn.primitive is scale_cotangent_p:
+            continue
         if not (call := _compat.describe(eqn)):
             _want(wanted, eqn.invars, backward)
             continue
