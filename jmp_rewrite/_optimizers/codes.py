@@ -26,6 +26,7 @@ class Format(NamedTuple):
     """How one kind of moment is held."""
 
     signed: bool
+    is_rounded: bool = True
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -50,6 +51,7 @@ class Format(NamedTuple):
 
 
 FIRST, SECOND = Format(signed=True), Format(signed=False)
+UNROUNDED = Format(signed=True, is_rounded=False)
 
 
 @jax.jit
@@ -64,23 +66,46 @@ def unpack(codes: jax.Array, scales: jax.Array) -> jax.Array:
     return _float(_bits(x) | (signed & _SIGN)) if form.signed else x
 
 
+@jax.jit
+def unrounded(held: jax.Array, scales: jax.Array) -> jax.Array:
+    """The values of an `UNROUNDED` moment, where a scale of 0 marks a block that is held as it is.
+
+    Other blocks hold codes, in whichever dtype a checkpoint was restored to.
+    """
+    decoded = unpack(held.astype(FIRST.dtype), scales)
+    return jnp.where(blocks.spread(scales, held) == 0, held.astype(jnp.float32), decoded)
+
+
 @jax.jit(static_argnames="form")
 def pack(x: jax.Array, form: Format) -> tuple[jax.Array, jax.Array]:
     """The codes and scales of an initial value."""
     scales = _scales(x, form, blocks.grid(x.shape))
-    return _codes(x, scales, form, jnp.uint32(0)), scales
+    if not form.is_rounded:
+        return x, jnp.zeros_like(scales)
+    return next_codes(x, scales, form, jnp.uint32(0)), scales
 
 
-@jax.jit
-def next_scales(x: jax.Array, codes: jax.Array, scales: jax.Array) -> jax.Array:
-    """The scales for `x`, which is to replace these codes and scales."""
-    return _scales(x, _format_of(codes), scales.shape)
+@jax.jit(static_argnames="form")
+def next_scales(x: jax.Array, scales: jax.Array, form: Format) -> jax.Array:
+    """The scales for `x`, which are to replace `scales`."""
+    return _scales(x, form, scales.shape)
 
 
-@jax.jit
-def next_codes(x: jax.Array, codes: jax.Array, scales: jax.Array, seed: jax.Array) -> jax.Array:
-    """The codes for `x`, which is to replace `codes`, given its own `scales`."""
-    return _codes(x, scales, _format_of(codes), seed)
+@jax.jit(static_argnames="form")
+def next_codes(x: jax.Array, scales: jax.Array, form: Format, seed: jax.Array) -> jax.Array:
+    """Rounds at random. To nearest, a moment that decays by 0.1% a step would never move."""
+    x, (lowest, dropped) = x.astype(jnp.float32), _fields(scales, x)
+    magnitude = jnp.abs(x)
+    exact = _bits(jnp.maximum(magnitude, magnitude / 2 + _float(lowest))) - lowest
+    code = (exact + noise.uniform_bits(seed, x.shape, dropped)) >> dropped
+    # What is too small for its block must shrink the update, never blow it up. So a first moment
+    # goes to zero, and a second never does.
+    if form.signed:
+        code = jnp.where(exact >> dropped == 0, 0, code)
+    else:
+        code = jnp.maximum(code, jnp.int32(magnitude > 0))
+    code = jnp.where(jnp.isfinite(x), jnp.minimum(code, form.infinity - 1), form.infinity)
+    return (jnp.where(x < 0, -code, code) if form.signed else code).astype(form.dtype)
 
 
 def _extremes(x: jax.Array, counts: blocks.Shape) -> tuple[jax.Array, ...]:
@@ -105,22 +130,6 @@ def _scales(x: jax.Array, form: Format, counts: blocks.Shape) -> jax.Array:
     lowest = highest + 1 - (1 << (form.magnitude_bits - mantissa_bits))
     # Every step is then a normal float32, which no device flushes to zero.
     return (jnp.maximum(lowest, mantissa_bits + 1) << 8 | mantissa_bits).astype(jnp.uint16)
-
-
-def _codes(x: jax.Array, scales: jax.Array, form: Format, seed: jax.Array) -> jax.Array:
-    """Rounds at random. To nearest, a moment that decays by 0.1% a step would never move."""
-    x, (lowest, dropped) = x.astype(jnp.float32), _fields(scales, x)
-    magnitude = jnp.abs(x)
-    exact = _bits(jnp.maximum(magnitude, magnitude / 2 + _float(lowest))) - lowest
-    code = (exact + noise.uniform_bits(seed, x.shape, dropped)) >> dropped
-    # What is too small for its block must shrink the update, never blow it up. So a first moment
-    # goes to zero, and a second never does.
-    if form.signed:
-        code = jnp.where(exact >> dropped == 0, 0, code)
-    else:
-        code = jnp.maximum(code, jnp.int32(magnitude > 0))
-    code = jnp.where(jnp.isfinite(x), jnp.minimum(code, form.infinity - 1), form.infinity)
-    return (jnp.where(x < 0, -code, code) if form.signed else code).astype(form.dtype)
 
 
 def _fields(scales: jax.Array, like: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -18,7 +18,11 @@ _GOLDEN_RATIO = 0x9E3779B9  # Its multiples spread neighbours evenly over the ui
 
 
 def seeds(step: jax.Array) -> Iterator[jax.Array]:
-    """A uint32 for each array that is rounded in this step."""
+    """Independent uint32s for this step.
+
+    Arrays may share one unless their elements meet in the update. Each seed is a constant in the
+    kernels that use it, so XLA compiles those anew.
+    """
     return (_hash(_hash(step) + np.uint32(index)) for index in itertools.count(1))
 
 

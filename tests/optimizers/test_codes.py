@@ -40,10 +40,10 @@ def test_a_first_moment_keeps_its_sign_and_its_size(octaves, bits):
 @pytest.mark.parametrize("octaves", [1, 8, 29])
 def test_rounding_has_no_bias(form, octaves):
     x = values(form, octaves, top=-0.5)
-    packed, total = codes.pack(x, form), 0
+    (_, scales), total = codes.pack(x, form), 0
     for step in range(64):
         seed = next(noise.seeds(jnp.uint32(step)))
-        total += np.asarray(codes.unpack(codes.next_codes(x, *packed, seed), packed[1])) / x / 64
+        total += np.asarray(codes.unpack(codes.next_codes(x, scales, form, seed), scales)) / x / 64
     once = np.std(stored(x, form) / x)
     assert abs(total.mean() - 1) < once / 100 and total.std() < once / 6
 

@@ -1,8 +1,10 @@
 """On four CPU devices."""
 
+import contextlib
 import re
 
 import jax
+import jax.numpy as jnp
 import optax
 import pytest
 from helpers import normal
@@ -77,3 +79,56 @@ def test_a_state_that_was_made_whole_is_updated_in_shards():
     in_shards = jax.shard_map(take_step, mesh=params.sharding.mesh, in_specs=specs, out_specs=specs)
     weights = amp.master_weights(*jax.jit(in_shards)(params, state))
     assert_same_bits(weights, whole.astype("float32") / 2)
+
+
+# An array's shape and annotation, and its scales' annotation on a mesh of 2 by 2 and with none.
+ANNOTATIONS = pytest.mark.parametrize(
+    ("shape", "names", "on_the_mesh", "on_any_mesh"),
+    [
+        ((4096, 64), (None, ("x", "y")), (None, None), (None, None)),
+        ((4096, 64), ("x", "y"), ("x", "y"), ("x", None)),
+        ((2048, 128), ("x", "y"), ("x", "y"), ("x", "y")),
+        ((64, 128, 32), ("x", None, "y"), ("x", None, None), ("x", None, None)),
+    ],
+)
+
+
+@ANNOTATIONS
+@pytest.mark.parametrize("known", ["mesh", "no mesh", "logical"])
+def test_linen_annotations_fit_the_scales(shape, names, on_the_mesh, on_any_mesh, known):
+    import flax.linen as nn
+
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (AxisType.Auto,) * 2)
+    box = nn.LogicallyPartitioned if known == "logical" else nn.Partitioned
+    params = box(jax.ShapeDtypeStruct(shape, BF16), names)
+    with contextlib.nullcontext() if known == "no mesh" else jax.set_mesh(mesh):
+        state = jax.eval_shape(OPTIMIZER.init, params)
+    codes, scales = state.inner_state.inner_state[0].trace
+    assert (codes.names, scales.names) == (names, on_the_mesh if known == "mesh" else on_any_mesh)
+    shardings = nn.get_sharding((params, state), mesh)
+    jax.jit(take_step, in_shardings=shardings, out_shardings=shardings).lower(params, state)
+
+
+@pytest.mark.parametrize(
+    ("axis_type", "key", "annotate"),
+    [
+        (AxisType.Auto, "out_sharding", lambda _, spec: tuple(spec)),
+        slow(AxisType.Explicit, "out_sharding", lambda _, spec: spec),
+        slow(AxisType.Auto, "optimizer_sharding", jax.NamedSharding),
+    ],
+)
+def test_nnx_annotations_fit_the_scales(axis_type, key, annotate):
+    from flax import nnx
+
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (axis_type,) * 2)
+    with jax.set_mesh(mesh):
+        annotation = {key: annotate(mesh.abstract_mesh, jax.P(None, ("x", "y")))}
+        model = nnx.Dict(
+            kernel=nnx.Param(jnp.ones((4096, 64), BF16), **annotation),
+            small=nnx.Param(jnp.ones((1, 64), BF16), **annotation),
+        )
+        optimizer = nnx.Optimizer(model, OPTIMIZER, wrt=nnx.Param)
+        nnx.jit(lambda model, optimizer: optimizer.update(model, model))(model, optimizer)
+    codes = optimizer.opt_state.inner_state.inner_state[0].trace.codes["kernel"]
+    assert not codes.get_value().is_fully_replicated
+    assert (jax.device_get(model.kernel.get_value()) == 0.5).all()
