@@ -71,8 +71,9 @@ def with_master_weights(
         weights = jax.tree.map(join, state.remainders, params, is_leaf=_is_absent)
         grads = jax.tree.map(_widen, updates)
         steps, inner_state = inner.update(grads, state.inner_state, weights, **extra_args)
-        # Inverted, so that `with_8bit_state` draws other noise.
-        seeds, step_dtype = noise.seeds(~state.rounding_seed), _step_dtype(params)
+        # Inverted, so that `with_8bit_state` draws other noise. All arrays share it, so that XLA
+        # compiles one kernel for each shape.
+        seed, step_dtype = next(noise.seeds(~state.rounding_seed)), _step_dtype(params)
 
         def advance(remainder: Any, param: Any, step: Any) -> tuple[Any, Any]:
             if remainder is None and _is_half(param) and step is not None:
@@ -82,7 +83,7 @@ def with_master_weights(
                 )
             if _is_absent(remainder) or step is None:
                 return step, remainder
-            return remainders.advance(param, remainder, step, next(seeds), step_dtype)
+            return remainders.advance(param, remainder, step, seed, step_dtype)
 
         steps, rest = wrapping.map_to_pair(
             advance, state.remainders, params, steps, is_leaf=_is_absent

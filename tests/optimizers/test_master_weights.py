@@ -55,6 +55,12 @@ def test_24_bits_add_up_updates_that_are_below_their_own_spacing():
     assert np.mean(moved(amp.master_weights(params, state), 1)) == pytest.approx(2**-12, rel=0.03)
 
 
+def test_arrays_of_one_shape_round_alike_so_that_they_share_a_kernel():
+    optimizer, params = amp.with_master_weights(ADD, bits=24), 2 * [HALF["w"]]
+    _, state = jax.jit(optimizer.update)(2 * [FULL["w"] / 999], optimizer.init(params), params)
+    assert_same_bits(*state.remainders)
+
+
 @pytest.mark.parametrize(
     "optimizer",
     [
