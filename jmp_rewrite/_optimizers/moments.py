@@ -11,7 +11,7 @@ from jax.tree_util import KeyPath, keystr
 from jax.typing import DTypeLike
 
 from jmp_rewrite._extra_args import with_extra_args
-from jmp_rewrite._optimizers import annotations, codes, noise, wrapping
+from jmp_rewrite._optimizers import annotations, codes, noise, whitening, wrapping
 from jmp_rewrite._optimizers.codes import FIRST, SECOND, UNROUNDED, Format
 from jmp_rewrite._optimizers.state import EightBitState, PackedMoment
 
@@ -30,8 +30,7 @@ _MOMENTS: dict[str, dict[str, Format]] = {
     "ScaleByRmsState": dict(nu=SECOND),
     "ScaleByRmsWithCountState": dict(nu=SECOND),
     "TraceState": dict(trace=FIRST),
-    # Noise has full rank, so whitening a matrix of low rank makes it as large as the signal.
-    "MuonState": dict(mu=UNROUNDED),
+    "MuonState": dict(mu=UNROUNDED),  # See whitening.py.
     "ScaleByAdemamixState": dict(m1=FIRST, nu=SECOND),  # `m2` hardly decays.
 }
 _SMALLEST = 1024  # Elements. Smaller arrays, such as biases, would save next to nothing.
@@ -120,7 +119,9 @@ def _twice(
     """
     if is_traced:
         step = jax.jit(step)
-        if not step.trace(state).jaxpr.effects:  # These must happen once.
+        traced = step.trace(state)
+        _check_not_whitened(traced, state)
+        if not traced.jaxpr.effects:  # These must happen once.
             apart = (jax.lax.optimization_barrier(packed) for packed, _ in _moments(state))
             return step(state), step(_with_moments(state, apart))
     result = step(state)
@@ -216,6 +217,21 @@ def _check_dtypes(state: EightBitState) -> None:
             check(f"scales{keystr(path)}", scales, jnp.uint16)
             if form.is_rounded:
                 check(f"codes{keystr(path)}", all_codes[path], form.dtype)
+
+
+def _check_not_whitened(step: jax.stages.Traced, state: optax.OptState) -> None:
+    def mark(packed: PackedMoment, form: Format) -> PackedMoment:
+        scaled = _by_path(packed.scales) if form.is_rounded else {}
+        return packed._replace(codes=_replace(packed.codes, scaled, lambda *_: Ellipsis))
+
+    marked = jax.tree.leaves(_with_moments(state, (mark(*moment) for moment in _moments(state))))
+    outputs = whitening.whitened_outputs(step.jaxpr.jaxpr, [x is Ellipsis for x in marked])
+    if any(outputs[: len(jax.tree.leaves(step.out_info[0]))]):
+        raise ValueError(
+            "The optimizer in with_8bit_state orthogonalizes or whitens a moment, which would "
+            "make its rounding noise as large as the update. Keep that optimizer out of the "
+            "wrapper, with optax.partition if other parameters have another."
+        )
 
 
 def _by_path(tree: Any) -> dict[KeyPath, jax.Array]:

@@ -241,6 +241,46 @@ def test_muon_follows_gradients_of_low_rank():
     assert error(actual, expected) < 1e-3
 
 
+def newton_schulz(x):
+    return 1.5 * x - 0.5 * x @ x.T @ x
+
+
+def trace_momentum_then(edit, wrap=lambda optimizer: optimizer):
+    inner = optax.chain(optax.trace(0.9), optax.stateless(lambda x, _: edit(x)))
+    optimizer = amp.with_8bit_state(wrap(inner))
+    return jax.eval_shape(lambda w: optimizer.update(w, optimizer.init(w), w), FULL["w"])[0]
+
+
+@pytest.mark.parametrize("wrap", [lambda o: o, lambda o: optax.apply_if_finite(o, 3)])
+@pytest.mark.parametrize(
+    "whiten",
+    [
+        lambda x: newton_schulz(x / jnp.linalg.norm(x)),
+        lambda x: jax.lax.fori_loop(0, 5, lambda _, x: newton_schulz(x), x),
+        lambda x: jax.lax.while_loop(lambda x: x.max() > 1, newton_schulz, x),
+        lambda x: jnp.matmul(*jnp.linalg.svd(x, full_matrices=False)[::2]),
+        lambda x: jnp.linalg.qr(x.T)[0].T,
+    ],
+)
+def test_whitening_a_rounded_moment_is_refused(whiten, wrap):
+    with pytest.raises(ValueError, match="with_8bit_state orthogonalizes"):
+        trace_momentum_then(whiten, wrap)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda x: x / jnp.linalg.norm(x, 2),
+        lambda x: x / jnp.sqrt(jnp.einsum("ij,ij->i", x, x))[:, None],
+        lambda x: normal(1, 16, 16) @ x,
+        jax.grad(lambda w: jnp.sum(jnp.tanh(normal(1, 4, 16) @ w) @ w.T)),
+    ],
+    ids=["spectral norm", "row norms", "projection", "a gradient at another point"],
+)
+def test_other_products_of_a_moment_are_allowed(edit):
+    assert trace_momentum_then(edit).shape == SHAPE
+
+
 @MAY_COMPRESS_NOTHING
 @pytest.mark.parametrize("restored_as", ["int8", "float32"])
 def test_muon_reads_a_checkpoint_that_holds_codes(restored_as):
