@@ -49,6 +49,13 @@ def test_only_large_dense_layers_are_eligible(wrap):
         assert word in reason and dtype == ("float8_e4m3fn" if "large" in word else "bfloat16")
 
 
+@pytest.mark.parametrize("mask", [jnp.tril, lambda w: w * jnp.tril(jnp.ones_like(w))])
+def test_a_causal_mix_of_tokens_is_not_eligible(mask):
+    f = lambda w, x: jnp.tanh(jnp.tanh(mask(w) @ x) @ w) @ w
+    found = formats(f, shaped(2048, 2048), shaped(2048, 2048))
+    assert [dtype for dtype, _ in found[:2]] == ["bfloat16", "float8_e4m3fn"]
+
+
 def mlp(w, x=X):
     return jnp.mean(jnp.tanh(jax.nn.gelu(x @ w) @ w) ** 2)
 

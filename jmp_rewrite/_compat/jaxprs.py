@@ -94,14 +94,14 @@ def inputs_fixed_across_steps() -> set[Any]:
         trace = trace.parent_trace
     is_loop = trace.frame.debug_info.traced_for in ("scan", "while_body", "while_loop", "fori_loop")
     closed_over = trace.frame.constvar_to_val.items()
-    values = ((v, getattr(x, "canonical", x)) for v, x in closed_over)
+    values = ((v, getattr(x, "canonical", x)) for v, x in closed_over)  # JAX may box them.
     return {v for v, x in values if is_loop or not isinstance(x, core.Tracer)}
 
 
 def is_inside_jit() -> bool:
     trace: Any = core.trace_ctx.trace
     while trace is not None:
-        if isinstance(trace, pe.DynamicJaxprTrace) and trace.frame.debug_info.traced_for == "jit":
+        if hasattr(trace, "frame") and trace.frame.debug_info.traced_for == "jit":
             return True
         trace = getattr(trace, "parent_trace", None)
     return False

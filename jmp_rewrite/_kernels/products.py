@@ -32,7 +32,7 @@ class Product:
     quantized: tuple[np.dtype, ...] = ()  # The operands' float8 dtypes, if they have any.
 
     def __call__(self, dtype: np.dtype, *operands: Any) -> Any:
-        params = dict(self.params, precision=None, preferred_element_type=dtype)
+        params: dict[str, Any] = dict(self.params, precision=None, preferred_element_type=dtype)
         if float8.COTANGENTS in self.quantized:  # The default accumulates in fewer bits.
             params["precision"] = (lax.Precision.HIGHEST,) * 2
         fun = functools.partial(self.primitive.bind, **params)

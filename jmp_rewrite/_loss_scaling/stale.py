@@ -96,7 +96,9 @@ def _with_fixed_scale(eqns: Sequence[JaxprEqn], fixed: set[Any]) -> Iterator[Jax
             yield eqn
         if all(given) and not eqn.effects:
             fixed.update(eqn.outvars)
-        for branch in call.branches if (call := _compat.describe(eqn)) else ():
+        if (call := _compat.describe(eqn)) is None:
+            continue
+        for branch in call.branches:
             body = _compat.open_body(branch.body)[0]
             pairs = zip(body.invars, branch.operands, strict=True)
             inner = {*body.constvars, *(v for v, i in pairs if given[i] and i not in call.carried)}

@@ -19,7 +19,7 @@ def verdict(analysis: Analysis, node: Node, result: Use) -> Reason:
     if node.asked:
         return node.asked
     is_attention = node.site.fusion and node.site.fusion.kind == "attention"
-    if products.batch_axes(node)[0] or is_attention or any(map(_is_a_softmax, node.inputs)):
+    if products.batch_axes(node)[0] or is_attention or any(map(_mixes_tokens, node.inputs)):
         return Reason.NOT_DENSE
     rows, width = products.free_size(node, 0), products.free_size(node, 1)
     if [analysis.fact(v).is_activation for v in node.inputs] == [False, True]:
@@ -31,7 +31,19 @@ def verdict(analysis: Analysis, node: Node, result: Use) -> Reason:
     return Reason.FLOAT8 if result.before_a_layer else Reason.OUTPUT_LAYER
 
 
-def _is_a_softmax(value: Value) -> bool:
+def _mixes_tokens(value: Value) -> bool:
+    """A softmax or a triangular matrix. A scale would span tokens that its mask keeps apart."""
     while value.node and value.node.op.family is Family.MOVE and len(value.node.inputs) == 1:
         value = value.node.inputs[0]
-    return bool(value.made_by("softmax"))
+    masking = value.made_by("select_n") or value.made_by("mul")
+    return bool(value.made_by("softmax") or (masking and any(map(_is_triangular, masking.inputs))))
+
+
+def _is_triangular(value: Value) -> bool:
+    """Whether it is made, as by `jnp.tril`, from a comparison of row and column numbers."""
+    node = value.node
+    if node is None or node.op.family not in (Family.MOVE, Family.COMPARE):
+        return False
+    if node.op.family is Family.COMPARE:
+        return any(v.made_by("iota") and len(v.shape) > 1 for v in node.inputs)
+    return node.name != "gather" and _is_triangular(node.inputs[0])
