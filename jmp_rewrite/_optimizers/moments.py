@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Container, Iterable
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -187,18 +187,11 @@ def _repack(
     return PackedMoment(_replace(old.codes, new, store), scales)
 
 
-@jax.custom_jvp
-def _no_derivative(moment: jax.Array) -> jax.Array:
-    return moment
-
-
-@_no_derivative.defjvp
-def _refuse_derivative(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> NoReturn:
-    raise TypeError(
-        "with_8bit_state cannot be differentiated: it stores moments as integers, so later steps "
-        "would lose their derivative. For a meta-gradient, use the optimizer without the wrapper. "
-        "If you need none, pass the gradients through jax.lax.stop_gradient."
-    )
+_no_derivative = wrapping.without_derivative(
+    "with_8bit_state cannot be differentiated: it stores moments as integers, so later steps "
+    "would lose their derivative. For a meta-gradient, use the optimizer without the wrapper. "
+    "If you need none, pass the gradients through jax.lax.stop_gradient."
+)
 
 
 def _check_dtypes(state: EightBitState) -> None:

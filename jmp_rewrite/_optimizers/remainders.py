@@ -3,14 +3,12 @@
 It is integer arithmetic, which XLA may not skip as it does a cast to bfloat16 and back.
 """
 
-from typing import NoReturn
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jmp_rewrite._optimizers import noise
+from jmp_rewrite._optimizers import noise, wrapping
 
 DTYPES = {32: jnp.dtype(jnp.int16), 24: jnp.dtype(jnp.int8)}  # By the bits of the whole weight.
 
@@ -48,7 +46,7 @@ def advance(
     half: jax.Array, remainder: jax.Array, update: jax.Array, seed: jax.Array, step_dtype: DTypeLike
 ) -> tuple[jax.Array, jax.Array]:
     """Adds `update` to the weight. Returns what to add to `half`, and the new remainder."""
-    bits = _roundable_bits(join(half, remainder) + _without_tangent(update))
+    bits = _roundable_bits(join(half, remainder) + _no_derivative(update))
     if dropped := _dropped_bits(remainder.dtype):
         # At random, so that even the updates that 24 bits cannot hold add up.
         bits = (bits + noise.uniform_bits(seed, bits.shape, dropped)) & (-1 << dropped)
@@ -68,19 +66,12 @@ def _with_tangent_of(source: jax.Array, x: jax.Array) -> jax.Array:
 _with_tangent_of.defjvps(lambda tangent, x, *_: tangent.astype(x.dtype), None)
 
 
-@jax.custom_jvp
-def _without_tangent(update: jax.Array) -> jax.Array:
-    return update
-
-
-@_without_tangent.defjvp
-def _refuse_tangent(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> NoReturn:
-    raise TypeError(
-        "The updates of with_master_weights cannot be differentiated: a bfloat16 parameter's "
-        "derivative has no remainder, and would lose each small step. Keep the parameters in "
-        "float32 for a meta-gradient, or pass the arguments of `update` through "
-        "jax.lax.stop_gradient."
-    )
+_no_derivative = wrapping.without_derivative(
+    "The updates of with_master_weights cannot be differentiated: a bfloat16 parameter's "
+    "derivative has no remainder, and would lose each small step. Keep the parameters in "
+    "float32 for a meta-gradient, or pass the arguments of `update` through "
+    "jax.lax.stop_gradient."
+)
 
 
 def _remainder(bits: jax.Array, half: jax.Array, dtype: DTypeLike) -> jax.Array:
