@@ -52,8 +52,8 @@ def autocast(
 
         >>> import jax.numpy as jnp, jmp_rewrite as amp
         >>> dot = amp.autocast(jnp.dot, dtype="bfloat16")
-        >>> dot(jnp.full(8, 1.003, "float32"), jnp.ones(8))  # bfloat16 rounds 1.003 to 1.
-        Array(8., dtype=float32)
+        >>> dot(jnp.full((2, 8), 1.003, "float32"), jnp.ones(8))  # bfloat16 rounds 1.003 to 1.
+        Array([8., 8.], dtype=float32)
 
     Args:
         fun: Any callable. One that is a pytree, like an Equinox module, stays a pytree.

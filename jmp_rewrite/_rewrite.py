@@ -99,13 +99,14 @@ def roundable_inputs(graph: Graph, policy: Policy) -> list[bool]:
     graph = _fuse.fuse(
         graph, rules.fusing._replace(attention="off", tile_bytes=None, moves_scales=False)
     )
-    out_uses = tuple(uses.RETURNED if i is None else uses.UNUSED for i in updated_inputs(graph))
+    updates = updated_inputs(graph)
+    out_uses = tuple(uses.RETURNED if i is None else uses.WRITTEN_BACK for i in updates)
     return _roundable(graph, Context.of_function(graph, rules)._replace(out_uses=out_uses))
 
 
 def _roundable(graph: Graph, context: Context) -> list[bool]:
     found = uses.find_uses(facts.analyze(graph, context.rules, context.in_facts), context.out_uses)
-    return [found.of(v).only_products_or_lookups for v in graph.inputs]
+    return [found.of(v).is_storable for v in graph.inputs]
 
 
 def _output_dtypes(graph: Graph, inputs: Sequence[Any]) -> list[Any]:

@@ -9,6 +9,7 @@ from jmp_rewrite._plan import float8
 from jmp_rewrite._plan.plan import Plan
 from jmp_rewrite._policy import Policy
 
+_NOTHING_TO_GAIN = {Reason.GEOMETRY, Reason.INNER_PRODUCT}
 _LARGE_SCORES = 2**28  # Bytes in float32, of all layers together.
 
 
@@ -39,7 +40,7 @@ def about_products(planned: Plan) -> list[str]:
     ]
     products = [step for step in steps if step.node.is_product]
     reasons = dict.fromkeys(step.note.reason for step in products)
-    expected = Reason.INNER_AUTOCAST in reasons or reasons.keys() <= {Reason.GEOMETRY}
+    expected = Reason.INNER_AUTOCAST in reasons or reasons.keys() <= _NOTHING_TO_GAIN
     if not expected and not any(
         step.node.holds_products and any(step.operands) and not step.bodies for step in steps
     ):

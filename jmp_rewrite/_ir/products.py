@@ -48,6 +48,22 @@ def is_geometry(dot: Node) -> bool:
     return is_narrow or not dot.computes_cotangents or not contracting_axes(dot)[0]
 
 
+def is_inner_product(product: Node) -> bool:
+    """Whether it is `(a * b).sum(axes)`, or a batch of results too small for a matrix unit."""
+    if product.name != "dot_general":
+        return False
+    largest = max(free_size(product, i) for i in (0, 1))
+    if batch_axes(product)[0] and not product.computes_cotangents:
+        return largest <= MAX_GEOMETRY_CONTRACTION
+    return not any(free_axes(product, i) for i in (0, 1))
+
+
+def is_transform(dot: Node, operand: int) -> bool:
+    """Whether an operand is a rotation or a homogeneous transform, or a batch of them."""
+    sizes = free_size(dot, operand), contraction_size(dot)
+    return all(1 < size <= MAX_GEOMETRY_CONTRACTION for size in sizes)
+
+
 def has_square_operands(dot: Node) -> bool:
     return free_size(dot, 0) == contraction_size(dot) == free_size(dot, 1)
 

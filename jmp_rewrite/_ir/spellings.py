@@ -9,7 +9,6 @@ from typing import Any
 from jax import lax
 
 from jmp_rewrite._compat import Call, Kind, NewBody
-from jmp_rewrite._ir import products
 from jmp_rewrite._ir.graph import Node, Value
 from jmp_rewrite._ir.ops import Cost, Family
 
@@ -60,11 +59,6 @@ def keeps_order(node: Node) -> bool:
 def swaps_last_axes(node: Node) -> bool:
     order: Sequence[int] = node.params["permutation"] if node.name == "transpose" else ()
     return len(order) > 1 and order[-2] > order[-1]
-
-
-def is_inner_product(node: Node) -> bool:
-    """Whether a product is `(a * b).sum(axes)`."""
-    return node.name == "dot_general" and not any(products.free_axes(node, i) for i in (0, 1))
 
 
 def without_a_loop(scan: Call) -> Call:

@@ -28,8 +28,7 @@ class Cause(enum.IntEnum):
 
     INDEX = enum.auto()
     ANGLE = enum.auto()
-    VARIANCE = enum.auto()
-    DISTANCE = enum.auto()
+    DIFFERENCE = enum.auto()
     EDGE = enum.auto()
     DOMAIN = enum.auto()
     RECURRENCE = enum.auto()
@@ -64,13 +63,12 @@ _OPERANDS, _RESULT, _ACCUMULATOR = Demand.OPERANDS, Demand.RESULT, Demand.ACCUMU
 TABLE = {
     Cause.INDEX: Row(_OPERANDS, Reason.INDEX, _ALL_LINEAR | _BENDS),
     Cause.ANGLE: Row(_OPERANDS, Reason.ANGLE, _ALL_LINEAR | _BENDS),
-    Cause.VARIANCE: Row(_OPERANDS, Reason.DIFFERENCE, _ALL_LINEAR | {Form.GATE, Form.SQUARE}),
-    Cause.DISTANCE: Row(_OPERANDS, Reason.DIFFERENCE, _ALL_LINEAR),
+    Cause.DIFFERENCE: Row(_OPERANDS, Reason.DIFFERENCE, _ALL_LINEAR | _UNDILUTED),
     # Every norm takes the root of a sum of squares, so only an edge that is not summed passes one.
     Cause.EDGE: Row(_OPERANDS, Reason.DOMAIN, _LINEAR | {Form.MIX, Form.CLIP, Form.SQUARE}),
     Cause.DOMAIN: Row(_OPERANDS, Reason.DOMAIN, _ALL_LINEAR | {Form.CLIP}),
     Cause.RECURRENCE: Row(_OPERANDS, Reason.RECURRENCE, _ALL_LINEAR | {Form.BLEND}),
-    Cause.FACTORED: Row(_OPERANDS, Reason.FACTORED, _ALL_LINEAR),
+    Cause.FACTORED: Row(_OPERANDS, Reason.FACTORED, _ALL_LINEAR | _UNDILUTED),
     Cause.FEEDS_EXACT: Row(
         _OPERANDS, Reason.FEEDS_EXACT, _LINEAR | {Form.SUM, Form.MIX, Form.SQUARE}
     ),

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -15,7 +15,8 @@ from jmp_rewrite._ir import products, spellings
 from jmp_rewrite._ir.graph import Graph, Node, Value, memoized
 from jmp_rewrite._ir.ops import Family, OpClass
 from jmp_rewrite._ir.reasons import Reason
-from jmp_rewrite._plan import forms, guards, terms
+from jmp_rewrite._plan import differences, forms, guards, terms
+from jmp_rewrite._plan.differences import Provenance
 from jmp_rewrite._plan.forms import Form
 from jmp_rewrite._plan.rules import Rules
 from jmp_rewrite._plan.terms import Term, Terms
@@ -52,6 +53,7 @@ class Fact(NamedTuple):
     original: Hashable = None
     transposed: bool = False  # Its last two axes are that array's, swapped.
     source: Hashable = None  # Equal in values that are elementwise functions of one array.
+    provenance: Provenance = Provenance()
 
     @property
     def is_activation(self) -> bool:
@@ -61,9 +63,23 @@ class Fact(NamedTuple):
     def is_positions(self) -> bool:
         return self.origin is Origin.POSITIONS
 
+    @property
+    def is_from_a_matmul(self) -> bool:
+        """With at most a bias or a constant factor since."""
+        is_linear = any(m.is_layer for m in self.provenance.monomials[-1:])
+        return self.rounded is Rounded.IF_TOLERATED and is_linear
+
+    def renamed(self, rename: Callable[[Hashable], Hashable]) -> "Fact":
+        """The same, with the names that another graph has for its relatives."""
+        return self._replace(
+            original=self.original and rename(self.original),
+            source=self.source and rename(self.source),
+            provenance=self.provenance.renamed(rename),
+        )
+
     def named(self, name: Hashable) -> "Fact":
         """The same of a value that is related to no other."""
-        return self._replace(original=name, source=name)
+        return self._replace(original=name, source=name, provenance=Provenance((name,)))
 
     def of_tangent(self) -> "Fact":
         return self._replace(tangent=True).named(None)
@@ -129,9 +145,11 @@ def _of_call(analysis: Analysis, node: Node, operands: list[Fact]) -> list[Fact]
     numbers: dict[Hashable, int] = {}
     number = lambda name: numbers.setdefault(name, len(numbers) + 1)
     passed = [
-        state.named(number((node, i)))
-        if i in call.carried
-        else fact._replace(original=number(fact.original or v), source=number(fact.source or v))
+        (
+            _iterated(state, fact).named((node, i))
+            if i in call.carried
+            else fact._replace(original=fact.original or v, source=fact.source or v)
+        ).renamed(number)
         for i, (v, fact) in enumerate(zip(node.inputs, operands, strict=True))
     ]
     bodies = analysis.bodies[node] = tuple(
@@ -143,35 +161,68 @@ def _of_call(analysis: Analysis, node: Node, operands: list[Fact]) -> list[Fact]
     outside = lambda name: names.get(name) or (node, name)
 
     def result(i: int, v: Value) -> Fact:
+        made = [body.fact(body.graph.outputs[i]) for body in returning]
+        provenance = differences.union([fact.provenance for fact in made]).renamed(outside)
+        fact = _either(made)
         if i < len(call.carried):
-            return _STATE.named(v)
-        fact = _either([body.fact(body.graph.outputs[i]) for body in returning])
+            fact, provenance = _iterated(_STATE, fact), provenance._replace(roots=(v,))
         if call.kind is Kind.LOOP or not fact.original:
-            return fact.named(v)
-        return fact._replace(original=outside(fact.original), source=outside(fact.source))
+            return fact.named(v)._replace(provenance=provenance)
+        return fact.renamed(outside)
 
     return [result(i, v) for i, v in enumerate(node.outputs)]
+
+
+def _iterated(state: Fact, value: Fact) -> Fact:
+    """What is known of a loop's state, from its first value or its last."""
+    if not value.terms.has(*terms.MATRICES):
+        return state
+    return state._replace(terms=terms.of(Term.POWER, value.terms.has(Term.SOLVED) and Term.SOLVED))
 
 
 def _of_op(analysis: Analysis, node: Node, operands: list[Fact]) -> list[Fact]:
     full_size = analysis.full_size_operands(node) if node.op.elementwise else []
     full_size_facts = [analysis.fact(v) for v in full_size]
     form = analysis.forms[node] = forms.form_of(node, operands, full_size_facts)
-    op_class, reason = analysis.classes[node] = _classify(analysis.rules, node, form, operands)
+    op_class, _ = analysis.classes[node] = _classify(analysis.rules, node, form, operands)
     if node.is_product:
-        return [_of_product(node, op_class, reason, operands).named(node.outputs[0])]
+        fact = _of_product(analysis, node, operands).named(node.outputs[0])
+        return [fact._replace(provenance=_provenance(node, form, operands))]
     found = [_of_result(analysis, node, op_class, operands, v) for v in node.outputs]
     if len(found) != 1:
-        return [fact.named(v) for fact, v in zip(found, node.outputs, strict=True)]
+        found = [fact.named(v) for fact, v in zip(found, node.outputs, strict=True)]
+        if node.op.family is Family.MOVE and len(operands) == 1:
+            return [fact._replace(provenance=operands[0].provenance) for fact in found]
+        return found
     original, transposed, source = _relatives(analysis, node, full_size_facts)
     joins = form is Form.JOIN and any(fact.is_activation for fact in full_size_facts)
     streams = (f.is_stream for v, f in zip(node.inputs, operands, strict=True) if v.is_inexact)
     is_stream = joins or (form is not Form.SUM and any(streams))
-    return [
-        found[0]._replace(
-            is_stream=is_stream, original=original, transposed=transposed, source=source
-        )
-    ]
+    fact = found[0]._replace(
+        is_stream=is_stream,
+        original=original,
+        transposed=transposed,
+        source=source,
+        provenance=_provenance(node, form, operands),
+    )
+    return [fact]
+
+
+def _provenance(node: Node, form: Form, operands: Sequence[Fact]) -> Provenance:
+    (result, *_), parts = node.outputs, [fact.provenance for fact in operands]
+    if not result.is_inexact:
+        return Provenance()
+    if node.op.family is Family.MOVE and all(v.is_inexact for v in node.inputs):
+        return differences.union(parts)
+    multiplies = node.is_product or node.name == "mul"
+    sign = operands[0].terms.sign * operands[1].terms.sign if multiplies else 1
+    if form in forms.LAYERS and not moves_floats(node, operands):
+        return differences.of_layer(node, parts, sign)
+    if node.holds_products and not node.is_product:
+        return Provenance((result,))
+    is_square = form is Form.SQUARE or forms.is_square(node, operands)
+    found = differences.of_result(node, parts, sign, is_square)
+    return differences.of_stream(node, found) if form is Form.STREAM else found
 
 
 def _relatives(
@@ -205,15 +256,23 @@ def moves_floats(product: Node, operands: Sequence[Fact]) -> bool:
     return any(v.dtype == np.bool_ or fact.terms.are(Term.INDICATOR) for v, fact in pairs)
 
 
-def _of_product(
-    node: Node, op_class: OpClass | None, reason: Reason, operands: Sequence[Fact]
-) -> Fact:
-    found = terms.of_product(node, operands[0], operands[1])
-    if reason is Reason.MATRIX_POWER:
-        found = terms.union([found, terms.of(Term.POWER)])
-    if reason is Reason.HIGHEST and any(fact.terms.has(Term.SOLVED) for fact in operands):
-        found = terms.of(Term.SOLVED)  # It is part of a factorization's derivative.
-    if op_class is not OpClass.ALLOW or moves_floats(node, operands):
+def _of_product(analysis: Analysis, node: Node, operands: Sequence[Fact]) -> Fact:
+    (op_class, reason), form, factors = analysis.classes[node], analysis.forms[node], operands[:2]
+    is_solved = [fact.terms.has(Term.SOLVED) for fact in factors]
+    # With HIGHEST, it is part of a factorization's derivative.
+    if all(is_solved) or (reason is Reason.HIGHEST and any(is_solved)):
+        found = terms.of(Term.SOLVED, reason is Reason.MATRIX_ITERATION and Term.POWER)
+    elif reason is Reason.MATRIX_ITERATION:
+        found = terms.of(Term.POWER, Term.SOLVED)
+    elif reason is Reason.MATRIX_POWER or all(f.terms.has(Term.GRAM) for f in factors):
+        found = terms.of(Term.POWER)
+    elif form is Form.SQUARE:
+        found = terms.of(Term.SQUARE, Term.MEAN)
+    else:
+        found = terms.of(Term.GRAM if form is Form.GRAM else Term.OTHER)
+    found = terms.signed(found, factors)
+    may_overflow = analysis.rules.has_narrow_range and guards.has_codes(node, *factors)
+    if op_class is not OpClass.ALLOW or moves_floats(node, operands) or may_overflow:
         return COMPUTED._replace(terms=found)
     rounded = Rounded.IF_TOLERATED if products.can_return_float32(node) else Rounded.ALWAYS
     return HALF._replace(rounded=rounded, terms=found)
@@ -227,7 +286,7 @@ def _of_result(
     if op_class is OpClass.ALLOW:
         return HALF
     origin = max([Origin.CONSTANT, *(fact.origin for fact in operands)])
-    if node.op.family is Family.FACTOR:
+    if node.op.family is Family.FACTOR or node.name == "custom_linear_solve":
         return Fact(max(origin, Origin.DATA), terms=terms.of(Term.SOLVED))
     if node.name == "eq" and origin is Origin.POSITIONS:
         return Fact(terms=terms.of(Term.IDENTITY))

@@ -31,6 +31,7 @@ class Form(enum.IntEnum):
     OPAQUE = enum.auto()
 
 
+LAYERS = Form.PRODUCT, Form.GRAM  # The products that a matrix unit speeds up.
 _BY_FAMILY = {
     **dict.fromkeys([Family.MOVE, Family.SCALE, Family.ROUND], Form.LINEAR),
     **dict.fromkeys([Family.POWER, Family.ROOT, Family.LOG, Family.EXP], Form.CURVE),
@@ -81,10 +82,12 @@ def _of_product(node: Node, lhs: "Fact", rhs: "Fact") -> Form:
     if node.name != "dot_general":
         return Form.PRODUCT
     with_itself = lhs.original == rhs.original
-    if with_itself and spellings.is_inner_product(node):
+    if with_itself and products.is_inner_product(node):
         return Form.SQUARE  # And then a sum.
     if products.is_geometry(node):
         return Form.MIX
+    if products.is_inner_product(node):
+        return Form.GATE if lhs.is_activation and rhs.is_activation else Form.LINEAR  # Likewise.
     # A square matrix times itself contracts its rows with its columns.
     along_rows = [
         (len(v.shape) - 1 in axes) != fact.transposed

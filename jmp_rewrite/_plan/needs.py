@@ -2,18 +2,18 @@
 
 import jax.numpy as jnp
 
-from jmp_rewrite._ir import spellings
+from jmp_rewrite._ir import products, spellings
 from jmp_rewrite._ir.graph import Node, Value, size_of
 from jmp_rewrite._ir.ops import Family
 from jmp_rewrite._ir.reasons import Reason
-from jmp_rewrite._plan import terms
+from jmp_rewrite._plan import differences
 from jmp_rewrite._plan.causes import Cause, Need
 from jmp_rewrite._plan.facts import Analysis, Origin, expands
-from jmp_rewrite._plan.forms import Form
-from jmp_rewrite._plan.terms import Term
+from jmp_rewrite._plan.forms import LAYERS, Form
 
 _SCALES_DOWN = 0.4  # Attention's factor is below it from 8 features on. GELU's are above.
 _EXACTLY = Cause.READ_EXACTLY
+_COMPOUNDING = Reason.MATRIX_POWER, Reason.MATRIX_ITERATION
 _RAISED = {  # By any op of a family. One that no rule names needs unrounded operands.
     **dict.fromkeys([Family.MOVE, Family.SCALE, Family.SUM, Family.CLIP], ()),
     **dict.fromkeys([Family.SQUASH, Family.NORMALIZE], ()),
@@ -29,7 +29,7 @@ def of_operands(analysis: Analysis, node: Node, result: Need, only_products: boo
         ranked = Need(frozenset([Cause.RANKED]), _choices(node)) if result.causes else Need()
         return [ranked.plus(Cause.COMPARED)] * len(node.inputs)
     form = analysis.forms[node]
-    is_summed = node.is_product and form is Form.SQUARE
+    is_summed = node.is_product and form not in (*LAYERS, Form.MIX)
     passed = (result.through(Form.SUM) if is_summed else result).through(form)
     return [
         passed.plus(*_raised(analysis, node, i, only_products))
@@ -46,17 +46,23 @@ def _raised(analysis: Analysis, node: Node, i: int, only_products: bool) -> tupl
             # A one-byte integer is a quantized value, not an index.
             return (Cause.INDEX, _EXACTLY) if node.outputs[0].dtype.itemsize > 1 else (_EXACTLY,)
         case Family.ADD:
-            return _of_term(analysis, node, i)
+            sides = [analysis.fact(v).provenance for v in node.inputs]
+            cancels = differences.cancels_a_product(node, sides, i)
+            return (Cause.DIFFERENCE, _EXACTLY) if cancels else ()
         case Family.SCALE if (node.name, i) == ("div", 1):
             return (Cause.DIVISOR,)
         case Family.SCALE if analysis.rules.has_narrow_range and not only_products:
             return (Cause.SCALED_DOWN,) if _may_scale_down(analysis, node, i) else ()
         case Family.POWER | Family.ROOT if power is not None and (power >= 1 or power % 1 == 0):
             return (Cause.DIVISOR,) if power < 0 else ()
+        case Family.PRODUCT if analysis.forms[node] is Form.MIX:
+            return (Cause.FEEDS_EXACT, _EXACTLY) if products.is_transform(node, i) else (_EXACTLY,)
+        case Family.SUM if operand.made_by("mul") and _ends_in_transforms(operand):
+            return (Cause.FEEDS_EXACT,)
         case Family.PRODUCT if analysis.forms[node] is Form.SQUARE:
             return ()
-        case Family.PRODUCT if analysis.classes[node][1] is Reason.MATRIX_POWER:
-            return (Cause.FEEDS_EXACT, _EXACTLY)
+        case Family.PRODUCT if analysis.classes[node][1] in _COMPOUNDING:
+            return (Cause.FACTORED, _EXACTLY)
         case Family.NORMALIZE if node.weighs_values:
             return (Cause.SCORES,)
         case Family.EXP if jnp.iscomplexobj(operand.aval):
@@ -71,13 +77,8 @@ def _raised(analysis: Analysis, node: Node, i: int, only_products: bool) -> tupl
     return _RAISED.get(node.op.family, (_EXACTLY,))
 
 
-def _of_term(analysis: Analysis, node: Node, i: int) -> tuple[Cause, ...]:
-    operands = [analysis.fact(v) for v in node.inputs]
-    if terms.is_variance(node, operands):
-        return (Cause.VARIANCE, _EXACTLY)
-    cancels = operands[i].terms.has(Term.PRODUCT) and operands[1 - i].terms.has(Term.SQUARED_NORM)
-    # One number is a loss plus a penalty on the weights.
-    return (Cause.DISTANCE, _EXACTLY) if cancels and node.outputs[0].size > 1 else ()
+def _ends_in_transforms(value: Value) -> bool:
+    return value.shape[-2:] in ((3, 3), (3, 4), (4, 3), (4, 4)) and len(value.shape) > 2
 
 
 def _of_discrete(analysis: Analysis, node: Node, i: int, result: Need) -> Need:
@@ -108,7 +109,11 @@ def _may_scale_down(analysis: Analysis, node: Node, i: int) -> bool:
         return False
     if multiple := spellings.multiple(node):
         return abs(multiple[1]) < _SCALES_DOWN
-    return node.name in ("mul", "div") and node.inputs[1 - i].size == 1
+    if node.name not in ("mul", "div"):
+        return False
+    factor, made = node.inputs[1 - i], analysis.fact(node.inputs[i])
+    is_learned = analysis.fact(factor).origin is Origin.DATA and factor.size in factor.shape
+    return factor.size == 1 or (is_learned and made.is_from_a_matmul)
 
 
 def _choices(node: Node) -> int:

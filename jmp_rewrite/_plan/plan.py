@@ -12,7 +12,7 @@ from jmp_rewrite._ir import memory, products
 from jmp_rewrite._ir.graph import Graph, Node, Value, memoized
 from jmp_rewrite._ir.ops import Family, OpClass
 from jmp_rewrite._ir.reasons import Note, Reason
-from jmp_rewrite._plan import facts, float8, uses
+from jmp_rewrite._plan import facts, float8, guards, uses
 from jmp_rewrite._plan.causes import Demand
 from jmp_rewrite._plan.facts import Analysis, Fact, Origin, Rounded
 from jmp_rewrite._plan.rules import Format, Rules
@@ -178,6 +178,9 @@ class _Planner:
         use = self.uses.of(node.outputs[0])
         if not self.rules.guards or not products.can_return_float32(node):
             return None
+        factors = map(self.analysis.fact, node.inputs[:2])
+        if self.rules.has_narrow_range and guards.has_codes(node, *factors):
+            return Reason.CODES
         if use.is_a_roundable_branch and self._may_be_all_reduced(node):
             return None
         return Reason.JOINS_STREAM if use.readers.stream else use.need.why(Demand.ACCUMULATOR)
@@ -294,9 +297,7 @@ class _Planner:
             return self.formats.get(value)
         if self.rules.sums_gradients_in(call) or not value.is_float32:
             return None
-        if use.only_products_or_lookups and (
-            use.readers.product or self._is_a_small_table(node, i)
-        ):
+        if use.is_storable and (use.readers.product or self._is_a_small_table(node, i)):
             return self.half  # Cast once, before the loop.
         return None if i in call.carried else self.formats.get(value)
 

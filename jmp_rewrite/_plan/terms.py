@@ -1,15 +1,11 @@
-"""Which kinds of term a value is a sum of. That is how a difference of like terms is found.
-
-`|a|^2 + |b|^2 - 2 a.b` and `blur(a * b) - blur(a) * blur(b)` are small differences of large
-terms, so rounding a product's operands changes them entirely.
-"""
+"""Which kinds of term a value is a sum of, and with which signs."""
 
 import enum
 import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from jmp_rewrite._ir import products, spellings
+from jmp_rewrite._ir import spellings
 from jmp_rewrite._ir.graph import Node, Value
 from jmp_rewrite._ir.ops import Family
 
@@ -19,22 +15,19 @@ if TYPE_CHECKING:
 
 class Term(enum.IntEnum):
     OTHER = enum.auto()
-    PRODUCT = enum.auto()  # `a @ b`
-    MOMENT = enum.auto()  # A product of second order: `blur(a * b)`, or `a.T @ a`.
-    POWER = enum.auto()  # `a @ a`, or a product with that.
-    PAIRWISE = enum.auto()  # `a * b`
-    SQUARE = enum.auto()  # `a * a`
-    SQUARED_NORM = enum.auto()  # `sum(a * a)`
-    NORM = enum.auto()  # Its root.
-    MEAN = enum.auto()  # `sum(a)`
-    MEANS = enum.auto()  # `blur(a) * blur(b)`, or `outer(mean(a), mean(b))`.
+    SQUARE = enum.auto()  # `a * a`, or a sum of those.
+    MEAN = enum.auto()  # `sum(a)`, or its square.
     ROOT = enum.auto()
     INVERSE_ROOT = enum.auto()
     NORMED = enum.auto()  # An activation over a root, perhaps with a learned scale and bias.
     INDICATOR = enum.auto()  # Booleans, as floats.
-    IDENTITY = enum.auto()  # `eye(n)`, which stands in for a weight and picks nothing.
-    EXPONENTIAL = enum.auto()  # With no maximum subtracted.
-    SOLVED = enum.auto()  # From a factorization.
+    INTEGER = enum.auto()  # Codes or counts, as floats, that no factor has scaled.
+    ROWS = enum.auto()  # Looked up in an input.
+    EXPONENTIAL = enum.auto()  # It has a factor like `exp(a)`, with no maximum subtracted.
+    IDENTITY = enum.auto()  # `eye(n)`, which picks nothing.
+    GRAM = enum.auto()  # `a.T @ a`
+    POWER = enum.auto()  # `a @ a`, or a product with that.
+    SOLVED = enum.auto()  # From a factorization, a solve or a matrix iteration.
 
 
 class Terms(NamedTuple):
@@ -46,7 +39,14 @@ class Terms(NamedTuple):
         return not (self.added.isdisjoint(kinds) and self.subtracted.isdisjoint(kinds))
 
     def are(self, kind: Term) -> bool:
-        return self.added | self.subtracted == {kind}
+        return self.kinds == {kind}
+
+    @property
+    def kinds(self) -> frozenset[Term]:
+        return self.added | self.subtracted
+
+    def scaled(self, factor: float = 1) -> "Terms":
+        return (OTHER if self.are(Term.INTEGER) and factor != -1 else self).times(factor)
 
     def times(self, factor: float) -> "Terms":
         added, subtracted = (self.subtracted, self.added) if factor < 0 else self[:2]
@@ -63,7 +63,8 @@ def of(*kinds: Term | bool) -> Terms:
 
 
 OTHER = of(Term.OTHER)
-_SUMMABLE = {Term.OTHER, Term.PRODUCT, Term.MOMENT, Term.SQUARED_NORM, Term.MEANS}
+MATRICES = Term.IDENTITY, Term.GRAM, Term.POWER  # What a matrix iteration is made of.
+_KEPT_BY_A_FACTOR = frozenset([*MATRICES, Term.SOLVED])
 
 
 def union(terms: Sequence[Terms]) -> Terms:
@@ -75,77 +76,73 @@ def _union(a: Terms, b: Terms) -> Terms:
     return Terms(a.added | b.added, a.subtracted | b.subtracted, a.negated or b.negated)
 
 
-def of_product(node: Node, lhs: "Fact", rhs: "Fact") -> Terms:
-    with_itself = lhs.original == rhs.original
-    if node.name == "dot_general" and products.contraction_size(node) == 1:
-        return _pairwise(lhs.terms, rhs.terms)
-    if with_itself and spellings.is_inner_product(node):
-        return _signed(of(Term.SQUARED_NORM, Term.MEAN), lhs.terms, rhs.terms)
-    is_moment = with_itself or any(f.terms.has(Term.PAIRWISE, Term.MOMENT) for f in (lhs, rhs))
-    return _signed(of(Term.PRODUCT, is_moment and Term.MOMENT), lhs.terms, rhs.terms)
+def signed(result: Terms, factors: Sequence["Fact"]) -> Terms:
+    return result.times(factors[0].terms.sign * factors[1].terms.sign)._replace(negated=False)
 
 
 def of_square(node: Node, operands: Sequence["Fact"]) -> Terms:
-    base = operands[0].terms
-    is_means = base.has(Term.PRODUCT, Term.MEAN)
-    norm = base.has(Term.NORM) and Term.SQUARED_NORM
-    square = of(Term.PAIRWISE, Term.SQUARE, norm, is_means and Term.MEANS)
-    return _signed(square, base, operands[1].terms) if node.name == "mul" else square
+    square = of(Term.SQUARE, operands[0].terms.has(Term.MEAN) and Term.MEAN)
+    return signed(square, operands) if len(operands) > 1 and node.name != "pow" else square
 
 
 def of_result(node: Node, operands: Sequence["Fact"]) -> Terms:
     """For any other op on floats."""
     first = operands[0].terms
     if multiple := spellings.multiple(node):
-        return operands[node.inputs.index(multiple[0])].terms.times(multiple[1])
+        return operands[node.inputs.index(multiple[0])].terms.scaled(multiple[1])
     match node.op.family:
         case Family.MOVE if node.is_cast and node.inputs[0].dtype == bool:
-            return OTHER if first.are(Term.IDENTITY) else of(Term.INDICATOR)
+            return first if first.are(Term.IDENTITY) else of(Term.INDICATOR)
+        case Family.MOVE if node.is_cast and are_codes(node.inputs[0]):
+            return of(Term.INTEGER)
         case Family.MOVE if not node.inputs[0].is_inexact and node.name != "select_n":
             return OTHER
+        case Family.MOVE if node.name in ("gather", "dynamic_slice") and first == OTHER:
+            return first if operands[0].is_activation else of(Term.ROWS)
         case Family.MOVE:
             pairs = zip(node.inputs, operands, strict=True)
             found = union([Terms(), *(fact.terms for v, fact in pairs if v.is_inexact)])
             picks_constants = node.name == "select_n" and found == Terms()
             return of(Term.INDICATOR) if picks_constants else found
         case Family.ADD:
-            signed = _signed_terms(node, operands)
-            for normed, bias in zip(signed, reversed(node.inputs), strict=True):
+            terms = _signed_terms(node, operands)
+            for normed, bias in zip(terms, reversed(node.inputs), strict=True):
                 if normed.are(Term.NORMED) and bias.size in bias.shape:
                     return normed
-            return union(signed)._replace(negated=False)
+                if normed.are(Term.EXPONENTIAL) and abs(bias.scalar or 0) >= 1:
+                    return OTHER  # Part of a sigmoid, a softplus or an ELU.
+            return union(terms)._replace(negated=False)
         case Family.SCALE if node.name in ("mul", "div"):
             return _of_factors(node, operands)
         case Family.SUM:
             return Terms(_summed(first.added), _summed(first.subtracted))
-        case Family.ROOT if spellings.exponent(node) == 0.5:
-            return of(Term.ROOT, first.has(Term.SQUARED_NORM) and Term.NORM)
-        case Family.ROOT if spellings.exponent(node) == -0.5:
-            return of(Term.INVERSE_ROOT)
+        case Family.ROOT if spellings.exponent(node) in (0.5, -0.5):
+            return of(Term.ROOT if spellings.exponent(node) == 0.5 else Term.INVERSE_ROOT)
+        case Family.ROUND:
+            return of(Term.INTEGER)
+        case Family.OTHER if node.name == "cumprod":
+            return of(Term.EXPONENTIAL)
+        case Family.POWER | Family.ROOT if first.are(Term.EXPONENTIAL) or _is_power_of(node):
+            return of(Term.EXPONENTIAL)
         case Family.EXP:
-            is_shifted = first.added and first.subtracted and not first.has(Term.SQUARED_NORM)
+            is_shifted = first.added and first.subtracted and not first.has(Term.SQUARE)
             return OTHER if is_shifted else of(Term.EXPONENTIAL)
         case Family.CLIP if node.name == "min" and any(v.scalar == 0 for v in node.inputs):
             return OTHER.times(-1)
     return OTHER
 
 
-def is_variance(node: Node, operands: Sequence["Fact"]) -> bool:
-    """Whether a sum cancels a second moment against a product of means."""
-    lhs, rhs = _signed_terms(node, operands)
-    return any(
-        (Term.MOMENT in a.added and Term.MEANS in b.subtracted)
-        or (Term.MOMENT in a.subtracted and Term.MEANS in b.added)
-        for a, b in ((lhs, rhs), (rhs, lhs))
-    )
+def are_codes(value: Value) -> bool:
+    """Whether a dtype says nothing of the values' scale: an integer or a float8."""
+    return value.dtype != bool and (not value.is_inexact or value.dtype.itemsize == 1)
 
 
 def is_complement(node: Node, operands: Sequence["Fact"]) -> bool:
     """Whether a sum cancels a constant against squares."""
-    signs, signed = spellings.signs(node), _signed_terms(node, operands)
-    for v, sign, other in zip(node.inputs, signs, reversed(signed), strict=True):
+    signs, terms = spellings.signs(node), _signed_terms(node, operands)
+    for v, sign, other in zip(node.inputs, signs, reversed(terms), strict=True):
         if v.scalar and not (rest := other.times(sign * v.scalar)).added:
-            return Term.SQUARE in rest.subtracted
+            return Term.SQUARE in rest.subtracted and Term.MEAN not in rest.subtracted
     return False
 
 
@@ -153,36 +150,34 @@ def _signed_terms(node: Node, operands: Sequence["Fact"]) -> list[Terms]:
     return [f.terms.times(sign) for f, sign in zip(operands, spellings.signs(node), strict=True)]
 
 
-def _signed(result: Terms, lhs: Terms, rhs: Terms) -> Terms:
-    return result.times(lhs.sign * rhs.sign)._replace(negated=False)
-
-
-def _pairwise(lhs: Terms, rhs: Terms) -> Terms:
-    are_means = all(terms.has(Term.PRODUCT, Term.MEAN) for terms in (lhs, rhs))
-    return _signed(of(Term.PAIRWISE, are_means and Term.MEANS), lhs, rhs)
+def _is_power_of(node: Node) -> bool:
+    """`decay ** steps`"""
+    return node.name == "pow" and node.inputs[1].size > 1 and node.inputs[1].scalar is None
 
 
 def _summed(kinds: frozenset[Term]) -> frozenset[Term]:
-    if Term.SQUARE in kinds:
-        kinds = kinds - {Term.MEANS} | {Term.SQUARED_NORM}
-    return kinds and (kinds & _SUMMABLE | {Term.MEAN})
+    return kinds and (kinds & {Term.SQUARE, Term.GRAM} | {Term.MEAN})
 
 
 def _of_factors(node: Node, operands: Sequence["Fact"]) -> Terms:
     (lhs, rhs), divides = operands, node.name == "div"
     if _is_a_number(node.inputs[1]):
-        return lhs.terms.times(1)
-    if _is_a_number(node.inputs[0]) and not divides:
-        return rhs.terms.times(1)
+        return lhs.terms.scaled()
+    if _is_a_number(node.inputs[0]) and (not divides or rhs.terms.are(Term.EXPONENTIAL)):
+        return rhs.terms.scaled()
+    if any(fact.terms.are(Term.EXPONENTIAL) for fact in operands):
+        normalizes = divides and rhs.terms.has(Term.MEAN)
+        return OTHER if normalizes else of(Term.EXPONENTIAL)
+    for v, fact in zip(node.inputs[: 2 - divides], operands, strict=False):
+        if v.shape == node.outputs[0].shape and fact.terms.kinds <= _KEPT_BY_A_FACTOR:
+            return fact.terms.scaled()
     for factor, other in ((rhs, lhs),) if divides else ((rhs, lhs), (lhs, rhs)):
         if factor.terms.has(Term.ROOT) if divides else factor.terms.are(Term.INVERSE_ROOT):
             return of(Term.NORMED if other.is_activation else Term.INVERSE_ROOT)
-    are_means = lhs.terms.has(Term.MEAN) and rhs.terms.has(Term.MEAN)
-    if not divides and (are_means or node.inputs[0].shape == node.inputs[1].shape):
-        return _pairwise(lhs.terms, rhs.terms)
-    if lhs.is_activation == rhs.is_activation or (divides and rhs.is_activation):
-        return OTHER
-    return (lhs if lhs.is_activation else rhs).terms.times(1)
+    is_pairwise = not divides and node.inputs[0].shape == node.inputs[1].shape
+    if is_pairwise or lhs.is_activation == rhs.is_activation or (divides and rhs.is_activation):
+        return signed(OTHER, operands)
+    return (lhs if lhs.is_activation else rhs).terms.scaled()
 
 
 def _is_a_number(value: Value) -> bool:

@@ -9,10 +9,11 @@ from jmp_rewrite._ir import memory, products
 from jmp_rewrite._ir.graph import Node, Value, memoized
 from jmp_rewrite._ir.ops import Family, OpClass
 from jmp_rewrite._ir.reasons import Reason
-from jmp_rewrite._plan import facts, guards, needs, recurrences
+from jmp_rewrite._plan import facts, guards, needs, recurrences, storage
 from jmp_rewrite._plan.causes import Cause, Demand, Need
 from jmp_rewrite._plan.facts import Analysis, Origin, Rounded
 from jmp_rewrite._plan.forms import Form
+from jmp_rewrite._plan.storage import Path
 
 
 class Readers(NamedTuple):
@@ -34,13 +35,15 @@ class Use(NamedTuple):
     need: Need = Need()
     readers: Readers = Readers()
     before_a_layer: bool = False  # It reaches a product, through any ops on floats.
+    path: Path = Path.NOTHING
 
     @property
     def only_products(self) -> bool:
         return self.only_products_or_sums and not self.readers.sum
 
     @property
-    def only_products_or_lookups(self) -> bool:
+    def is_storable(self) -> bool:
+        """Whether holding it in half from the start changes no more than the plan's casts do."""
         readers = self.readers
         return Use(
             self.need, readers._replace(product=readers.product or readers.lookup, lookup=False)
@@ -73,6 +76,7 @@ class Use(NamedTuple):
 UNUSED = Use()
 BY_PRODUCT = Use(readers=Readers(product=True, off_stream=True))
 STORED = BY_PRODUCT.read(from_memory=True)  # By the caller, in half.
+WRITTEN_BACK = Use(path=Path.WRITTEN_BACK)  # An input's update, to be stored as that input is.
 BY_ARITHMETIC = Use(readers=Readers(arithmetic=True, off_stream=True))
 _AS_TRACED = Readers(as_traced=True, off_stream=True)
 RETURNED = Use(Need.of(Cause.RETURNED), _AS_TRACED)
@@ -83,7 +87,8 @@ PASSED_ON = Use(readers=_AS_TRACED)  # To JAX, at the traced dtype, from any pre
 @functools.lru_cache(maxsize=4096)
 def join(first: Use, second: Use) -> Use:
     readers = Readers(*map(max, first.readers, second.readers))
-    return Use(first.need.join(second.need), readers, first.before_a_layer or second.before_a_layer)
+    before_a_layer = first.before_a_layer or second.before_a_layer
+    return Use(first.need.join(second.need), readers, before_a_layer, first.path | second.path)
 
 
 class Uses(NamedTuple):
@@ -121,9 +126,17 @@ def find_uses(analysis: Analysis, outputs: tuple[Use, ...]) -> Uses:
             if reason := _why_kept(analysis, node, result):
                 kept[node] = reason
             operands = _through_op(analysis, node, result, reason)
-            if result.before_a_layer or _is_a_layer(node):
-                pairs = zip(node.inputs, operands, strict=True)
-                operands = [use._replace(before_a_layer=v.is_inexact) for v, use in pairs]
+            before_a_layer = result.before_a_layer or _is_a_layer(node)
+            operands = [
+                Use(
+                    *use[:2],
+                    before_a_layer and v.is_inexact,
+                    use.path
+                    if use is BY_PRODUCT
+                    else storage.through(analysis, node, i, result.path),
+                )
+                for i, (v, use) in enumerate(zip(node.inputs, operands, strict=True))
+            ]
         for v, use in zip(node.inputs, operands, strict=True):
             add(v, use)
     return Uses(values, body_outputs, call_operands, kept)
@@ -196,7 +209,8 @@ def _readers(analysis: Analysis, node: Node, op_class: OpClass | None, use: Use)
 
 def _is_an_embedding(use: Use) -> bool:
     """Whether rows start a stream of layers, which may be a loop's state."""
-    return use.before_a_layer and guards.starts_a_stream(use.need) and not use.only_products
+    is_tolerated = guards.starts_a_stream(use.need) and storage.tolerates_rounding(use.path)
+    return use.before_a_layer and is_tolerated and not use.only_products
 
 
 def _looks_up_rows(analysis: Analysis, node: Node) -> bool:
@@ -277,6 +291,6 @@ def _through_call(
     for i, use in zip(call.carried, outputs, strict=False):
         operands[i] = use  # The loop may not run at all.
     for i in (*call.carried, *call.summed):
-        if sums_gradients or not operands[i].only_products_or_lookups:
+        if sums_gradients or not operands[i].is_storable:
             operands[i] = operands[i]._replace(readers=BY_ARITHMETIC.readers)
     return branch_outputs, operands

@@ -1,5 +1,7 @@
 """Code that is not a plain layer stays near float32, however it is spelled or wrapped."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -157,6 +159,174 @@ def running_covariance_of_small_gradients(via):
 def series_minus_its_moving_average(via):
     trend = lambda x: via(lax.conv(x[:, None], jnp.full((1, 1, 9), 1 / 9), (1,), "VALID"))[:, 0]
     return lambda x, w: (x[:, 4:-4] - trend(x)) @ w, 1013 + normal(0, 4, 24), normal(1, 16, 8)
+
+
+@case(1e-2)
+def covariance_of_two_arrays(via):
+    f = lambda a, b: via(a.T @ b / len(a)) - a.mean(0)[:, None] * b.mean(0)
+    return f, 30 + normal(0, 256, 8), 20 + normal(1, 256, 8)
+
+
+@case(1e-2)
+def covariance_that_is_summed_in_a_loop(via):
+    def f(a, b):
+        add = lambda total, ab: (total + via(ab[0].T @ ab[1]), None)
+        total = lax.scan(add, jnp.zeros((8, 8)), (a, b))[0]
+        return total / 256 - jnp.outer(a.mean((0, 1)), b.mean((0, 1)))
+
+    return f, 30 + normal(0, 4, 64, 8), 20 + normal(1, 4, 64, 8)
+
+
+def confident(size):
+    """Hidden states that point at their labels' rows of the table."""
+    table, labels = unit(normal(0, 256, 32)), jnp.arange(64) * 3
+    return size * table[labels] + normal(2, 64, 32, scale=0.3), table, labels
+
+
+@case(0.01)
+def label_logit_apart(via):
+    def f(h, table, labels):
+        picked = jnp.einsum("td,td->t", h, table[labels])
+        return jax.nn.logsumexp(via(h @ table.T), -1).mean() - picked.mean()
+
+    return f, *confident(16)
+
+
+@case(0.01)
+def label_logit_apart_from_chunks_of_the_vocabulary(via):
+    def f(h, table, labels):
+        add = lambda z, rows: (jnp.logaddexp(z, jax.nn.logsumexp(via(h @ rows.T), -1)), None)
+        total = lax.scan(add, jnp.full(64, -1e9), table.reshape(4, 64, 32))[0]
+        return (total - (h * table[labels]).sum(-1)).mean()
+
+    return f, *confident(16)
+
+
+@case(0.03)
+def entropy_by_vecdot(via):
+    def f(h, table):
+        z = via(h @ table.T / 0.7)
+        return jax.nn.logsumexp(z, -1) - jnp.vecdot(jax.nn.softmax(z), z)
+
+    return f, *confident(9)[:2]
+
+
+def decayed(divide):
+    def f(q, k, gate):
+        return jnp.tril((q * jnp.cumprod(a := jax.nn.sigmoid(gate + 1), 0)) @ divide(k, a).T)
+
+    return f, *(normal(i, 64, 32) for i in range(3))
+
+
+@case(0.01)
+def keys_times_an_exponential(via):
+    return decayed(lambda k, a: via(k * jnp.exp(-jnp.cumsum(jnp.log(a), 0))))
+
+
+@case(0.01)
+def keys_over_a_cumulative_product(via):
+    return decayed(lambda k, a: via(k / jnp.cumprod(a, 0)))
+
+
+def scaled_late(multiply, dtype):
+    w = normal(0, 2048, 16, scale=1 / 45)
+    scales = jnp.abs(w).max(0) / 127
+    f = lambda codes, x: jax.nn.silu(multiply(x, codes.astype("float32")) * scales) @ w[:16]
+    return f, jnp.round(w / scales).astype(dtype), normal(2, 8, 2048, scale=30)
+
+
+@case(0.01)
+def integer_codes_that_are_scaled_late(via):
+    return scaled_late(lambda x, w: via(x @ w), "int8")
+
+
+@case(0.01)
+def codes_in_floats_that_are_scaled_late(via):
+    return scaled_late(jnp.matmul, "float32")
+
+
+@case(0.01)
+def integer_codes_in_a_convolution(via):
+    conv = lambda x, w: via(lax.conv(x[..., None], w.T[..., None], (1,), "SAME"))[..., 0]
+    return scaled_late(conv, "int8")
+
+
+def correlated():
+    """Rows whose covariance has a condition number of 10,000."""
+    return normal(0, 256, 16) * jnp.logspace(0, -2, 16) @ jnp.linalg.qr(normal(1, 16, 16))[0]
+
+
+@case(0.01)
+def whitening_by_eigh(via):
+    def f(x):
+        values, vectors = jnp.linalg.eigh(via(x.T @ x) / len(x))
+        return x @ ((vectors * values**-0.5) @ vectors.T)
+
+    return f, correlated()
+
+
+@case(0.01)
+def eigenvalues_of_a_correlation_matrix(via):
+    def f(x):
+        gram = via(x.T @ x)
+        root = jnp.sqrt(jnp.diag(gram))
+        return 1 / jnp.linalg.eigvalsh(gram / jnp.outer(root, root))
+
+    return f, correlated()
+
+
+@case(0.01)
+def prediction_from_a_solve(via):
+    def f(x, y):
+        gram = x @ x.T
+        return gram[:8] @ via(jnp.linalg.solve(gram + 1e-2 * jnp.eye(len(x)), y))
+
+    return f, correlated()[:64], normal(2, 64)
+
+
+def inverse_root(via, loop):
+    def step(_, state):
+        t = 1.5 * jnp.eye(16) - 0.5 * state[1] @ state[0]
+        return state[0] @ t, t @ state[1]
+
+    def f(x):
+        gram = via(x.T @ x)
+        return x @ loop(0, 16, step, (gram / jnp.trace(gram), jnp.eye(16)))[1]
+
+    return f, correlated()
+
+
+@case(0.01)
+def whitening_by_an_iteration_in_a_loop(via):
+    return inverse_root(via, lax.fori_loop)
+
+
+@case(0.01)
+def whitening_by_an_unrolled_iteration(via):
+    unrolled = lambda a, b, f, s: functools.reduce(lambda s, i: f(i, s), range(a, b), s)
+    return inverse_root(via, unrolled)
+
+
+def skinning(move):
+    weights = jax.nn.softmax(3 * normal(0, 64, 24))
+    return move, weights, normal(1, 24, 3, 4), 10 + normal(2, 64, 4)
+
+
+@case(1e-3, largest_error)
+def transforms_that_are_blended(via):
+    blend = lambda w, t: via(w @ t.reshape(24, 12)).reshape(-1, 3, 4)
+    return skinning(lambda w, t, p: jnp.einsum("vab,vb->va", blend(w, t), p))
+
+
+@case(1e-3, largest_error)
+def blended_transforms_that_are_summed_by_hand(via):
+    return skinning(lambda w, t, p: (via(jnp.tensordot(w, t, 1)) * p[:, None]).sum(-1))
+
+
+@case(1e-3, largest_error)
+def moved_points_that_are_blended(via):
+    move = lambda t, p: via(jnp.einsum("jab,vb->vja", t, p))
+    return skinning(lambda w, t, p: jnp.einsum("vj,vja->va", w, move(t, p)))
 
 
 def all_at_once(x):

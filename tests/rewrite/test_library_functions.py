@@ -50,8 +50,10 @@ FUNCTIONS = {
     "statistics": lambda h: jax.nn.standardize(h) + jnp.median(h) + jnp.linalg.norm(h, axis=0),
     "resize": lambda h: jax.image.resize(h[:4], (8, 8), "bilinear"),
     "fft": lambda h: jnp.fft.irfft(jnp.fft.rfft(h) * 2j),
-    "factorizations": lambda h: jnp.linalg.cholesky(h @ h.T + 9 * jnp.eye(8)) + jnp.linalg.qr(h)[0],
-    "solve": lambda h: jnp.linalg.solve(h + 9 * jnp.eye(8), h),
+    "factorizations": lambda h: (
+        h + jnp.linalg.cholesky(h @ h.T + 9 * jnp.eye(8)) + jnp.linalg.qr(h)[0]
+    ),
+    "solve": lambda h: h + jnp.linalg.solve(h + 9 * jnp.eye(8), h),
     "odeint": lambda h: odeint(lambda y, _: -y, h, jnp.arange(2.0), rtol=1e-4, atol=1e-4)[-1],
     "barrier": lambda h: jnp.add(*lax.optimization_barrier((h, h.T, jnp.arange(3)))[:2]),
     "bitcast": lambda h: h * (lax.bitcast_convert_type(h, jnp.int32) > 0),
