@@ -3,6 +3,7 @@
 from jmp_rewrite._blocked_attention import blocked_bytes
 from jmp_rewrite._devices import has_float8_units
 from jmp_rewrite._ir.graph import Graph
+from jmp_rewrite._ir.outcomes import Pattern, Route
 from jmp_rewrite._ir.products import asked_precision
 from jmp_rewrite._ir.reasons import Reason
 from jmp_rewrite._plan import float8
@@ -61,12 +62,13 @@ def about_attention(graph: Graph, policy: Policy) -> list[str]:
         ]
     if policy.attention in ("auto", "off"):
         return []
-    fusions = (node.site.fusion for node in graph.walk() if node.site and node.site.fusion)
     return [
         f"attention={policy.attention!r} does not take an attention: {fusion.reason}. "
         "explain(fun)(*args).fusions gives its source line."
-        for fusion in fusions
-        if fusion.kind == "attention" and fusion.kernel not in (policy.attention, "tiles")
+        for fusion in graph.fusions()
+        if fusion.pattern is Pattern.ATTENTION
+        and fusion.route is not Route.TILES
+        and fusion.route_name != policy.attention
     ]
 
 

@@ -70,6 +70,5 @@ def _tilings(planned: Plan, tiled: Tiled, least: Callable[[], int]) -> Iterator[
             yield plan
 
 
-def _tiles(graph: Graph) -> Sequence[str]:
-    fusions = (node.site.fusion for node in graph.walk() if node.site and node.site.fusion)
-    return [fusion.reason for fusion in fusions if fusion.kernel == "tiles"]
+def _tiles(graph: Graph) -> Sequence[int]:
+    return [fusion.tile_rows for fusion in graph.fusions() if fusion.tile_rows]

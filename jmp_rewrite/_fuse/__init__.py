@@ -3,7 +3,7 @@
 A user's custom rule, or an op that the policy keeps, ends a match.
 """
 
-from jmp_rewrite._fuse.options import Fusion, Options
+from jmp_rewrite._fuse.options import Options
 from jmp_rewrite._fuse.passes import fuse
 
-__all__ = ["Fusion", "Options", "fuse"]
+__all__ = ["Options", "fuse"]

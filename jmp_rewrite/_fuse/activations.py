@@ -9,6 +9,7 @@ from jax import lax
 
 from jmp_rewrite._ir.axes import moved_axes
 from jmp_rewrite._ir.graph import Builder, Function, Graph, Node, Value, pruned
+from jmp_rewrite._ir.outcomes import SoftmaxRole
 
 
 def _softmax(
@@ -70,7 +71,14 @@ def recognize_softmax(graph: Graph, overridden: Set[str]) -> Graph:
         if match := matches.get(node):
             operand, params = new.get(match.operand, match.operand), match._asdict()
             del params["operand"], params["nodes"]
-            results = builder.add(SOFTMAX, [operand], [node.outputs[0].aval], node.site, **params)
+            results = builder.add(
+                SOFTMAX,
+                [operand],
+                [node.outputs[0].aval],
+                node.site,
+                role=SoftmaxRole.UNEXAMINED,
+                **params,
+            )
         elif node in parts:
             continue
         else:

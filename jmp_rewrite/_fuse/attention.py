@@ -8,9 +8,10 @@ from jmp_rewrite._fuse.chains import Chain
 from jmp_rewrite._fuse.kernel_call import KernelCall
 from jmp_rewrite._fuse.masks import Masks
 from jmp_rewrite._fuse.matching import NoAttention
-from jmp_rewrite._fuse.options import CLAIMED, Fusion, Options
+from jmp_rewrite._fuse.options import Options
 from jmp_rewrite._ir import products
 from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, pruned
+from jmp_rewrite._ir.outcomes import Outcome, Pattern, Route, SoftmaxRole
 from jmp_rewrite._kernels.attention.steps import Refused
 
 
@@ -83,13 +84,12 @@ def _check(graph: Graph, chain: Chain, options: Options) -> None:
 def _as_written(chain: Chain, refusal: Refused, options: Options) -> dict[Node, dict[str, Any]]:
     """The changes to the nodes of a chain that stays. Its scores are still held in float32."""
     first, softmax = chain.first, chain.softmax
-    assert first.site is not None and softmax.site is not None
-    kind = "softmax" if isinstance(refusal, NoAttention) else "attention"
-    is_exact = kind == "attention" and options.attention != "off"
+    assert first.site is not None
+    pattern = Pattern.SOFTMAX if isinstance(refusal, NoAttention) else Pattern.ATTENTION
+    is_exact = pattern is Pattern.ATTENTION and options.attention != "off"
+    role = SoftmaxRole.ATTENTION if is_exact else SoftmaxRole.PLAIN
+    outcome = Outcome(pattern, Route.AS_WRITTEN, str(refusal))
     return {
-        first: dict(site=first.site._replace(fusion=Fusion(kind, None, str(refusal)))),
-        softmax: dict(
-            site=softmax.site._replace(fusion=CLAIMED),
-            params={**softmax.params, "in_attention": is_exact},
-        ),
+        first: dict(site=first.site._replace(fusion=outcome)),
+        softmax: dict(params={**softmax.params, "role": role}),
     }

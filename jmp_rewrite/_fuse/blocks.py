@@ -21,11 +21,12 @@ from jmp_rewrite._fuse.forms import Form, Roles
 from jmp_rewrite._fuse.layouts import Axis, Layout, arranged
 from jmp_rewrite._fuse.masks import Masks
 from jmp_rewrite._fuse.matching import Match
-from jmp_rewrite._fuse.options import CLAIMED, Fusion, Options
+from jmp_rewrite._fuse.options import Options
 from jmp_rewrite._fuse.regions import Region, Rows
 from jmp_rewrite._fuse.skipping import LostRows, Skip
 from jmp_rewrite._ir import ops, products
 from jmp_rewrite._ir.graph import Builder, Graph, Node, Site, Value, pruned, transform
+from jmp_rewrite._ir.outcomes import Outcome, Pattern, Route, SoftmaxRole
 from jmp_rewrite._kernels import attention
 from jmp_rewrite._kernels.attention.steps import NormalForm, Refused
 
@@ -79,7 +80,9 @@ def choose(
     if work > _MOST_WORK and not is_named:
         raise Refused(_joined(why, "blocks: its mask hides too few keys"))
     reason = f"in {len(blocks)} blocks of rows, which read {work:.0%} of the keys"
-    fusion = Fusion("attention", "tiles" if is_tiled else "blocks", _joined(why, reason))
+    fusion = Outcome(
+        Pattern.ATTENTION, Route.TILES if is_tiled else Route.BLOCKS, _joined(why, reason)
+    )
     has_dropout = dropout.follows(graph, chain.softmax, options)
 
     def make_body(site: Site) -> tuple[Graph, Call]:
@@ -169,7 +172,7 @@ class _Body:
         self,
         region: Region,
         key_axes: dict[Node, list[int | None]],
-        fusion: Fusion,
+        fusion: Outcome,
         skip: Skip,
         layout: Layout,
     ) -> None:
@@ -204,12 +207,9 @@ class _Body:
 
     def _ops(self, rows: int, keys: Keys | None) -> Graph:
         def visit(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-            if node.name != "softmax" or not node.site:
+            if node.name != "softmax":
                 return builder.copy(node, inputs)
-            params = {**node.params, "in_attention": True}
-            return builder.copy(
-                node, inputs, params=params, site=node.site._replace(fusion=CLAIMED)
-            )
+            return builder.copy(node, inputs, params={**node.params, "role": SoftmaxRole.ATTENTION})
 
         return transform(bodies.of_block(self.region, rows, self.fusion, keys), visit)
 

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax.extend.core import primitives
 
 from jmp_rewrite._fuse import regions
-from jmp_rewrite._fuse.options import Fusion
 from jmp_rewrite._fuse.regions import Region, Rows
 from jmp_rewrite._ir import axes, build
 from jmp_rewrite._ir.graph import Builder, Graph, Node, Site, Value, pruned
+from jmp_rewrite._ir.outcomes import Outcome
 
 
 class Keys(NamedTuple):
@@ -22,7 +22,7 @@ class Keys(NamedTuple):
     weight: float | None = None  # Takes the softmax's place.
 
 
-def of_block(region: Region, size: int, fusion: Fusion, keys: Keys | None = None) -> Graph:
+def of_block(region: Region, size: int, fusion: Outcome, keys: Keys | None = None) -> Graph:
     """Its inputs have `size` rows, and all the keys."""
 
     def aval(v: Value, rows: Rows | None, key_axis: int | None = None) -> Any:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from jmp_rewrite._fuse.layouts import only_multiplies
 from jmp_rewrite._ir.graph import Graph, Node, Value, needed_for
 from jmp_rewrite._ir.ops import Family
+from jmp_rewrite._ir.outcomes import SoftmaxRole
 
 _MAX_CHAIN = 24  # Ops between a softmax and either product.
 
@@ -33,7 +34,11 @@ class Chain(NamedTuple):
 
 def unclaimed_softmaxes(graph: Graph) -> Iterator[Node]:
     for node in graph.nodes:
-        if node.name == "softmax" and node.site and not node.site.fusion and node.inputs[0].shape:
+        if (
+            node.name == "softmax"
+            and node.params["role"] is SoftmaxRole.UNEXAMINED
+            and node.inputs[0].shape
+        ):
             yield node
 
 

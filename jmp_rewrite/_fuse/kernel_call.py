@@ -11,8 +11,9 @@ from jmp_rewrite._fuse import forms
 from jmp_rewrite._fuse.forms import Form
 from jmp_rewrite._fuse.layouts import Layout, arranged
 from jmp_rewrite._fuse.matching import Match
-from jmp_rewrite._fuse.options import Fusion, Options
+from jmp_rewrite._fuse.options import Options
 from jmp_rewrite._ir.graph import Builder, Function, Site, Value
+from jmp_rewrite._ir.outcomes import Outcome, Pattern, Route
 from jmp_rewrite._kernels import attention
 from jmp_rewrite._kernels.attention.steps import NormalForm, Refused, Spec
 
@@ -62,8 +63,10 @@ def choose(match: Match, options: Options) -> KernelCall:
     types = _kernel_types(signature, _unsharded(operands, options.half))
     spec = _first_that_takes(signature.spec._replace(device=options.device), types, options)
     assert first.site is not None and second.site is not None
-    fusion = Fusion("attention", spec.kernel, _description(normal), (first.site, second.site))
-    site = first.site._replace(op="attention", scope="", number=0, fusion=fusion)
+    fusion = Outcome(Pattern.ATTENTION, Route.KERNEL, _description(normal), spec.kernel)
+    site = first.site._replace(
+        op="attention", scope="", number=0, fusion=fusion, replaced=(first.site, second.site)
+    )
     return KernelCall(signature._replace(spec=spec), operands, result, site)
 
 

@@ -8,9 +8,10 @@ from typing import Any
 from jmp_rewrite._compat import Kind
 from jmp_rewrite._fuse import activations, attention, chains, dropout, scales, tiles
 from jmp_rewrite._fuse.masks import Known, Masks
-from jmp_rewrite._fuse.options import Fusion, Options
+from jmp_rewrite._fuse.options import Options
 from jmp_rewrite._ir import build
 from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, memoized, pruned, transform
+from jmp_rewrite._ir.outcomes import Route
 
 _MAX_CALLS_CROSSED = 6
 
@@ -75,15 +76,14 @@ def _across_calls(
         drops_a_checkpoint |= any(n.call and n.call.kind is Kind.CHECKPOINT for n in calls)
         inlined = _inlined(opened, calls)
         opened = apply(inlined)
-        gained = len(_fusions(opened, True)) > len(_fusions(inlined, True))
-        if gained or (not drops_a_checkpoint and len(_fusions(opened)) > len(_fusions(inlined))):
+        gained = _count_rewritten(opened) > _count_rewritten(inlined)
+        if gained or (not drops_a_checkpoint and len(opened.fusions()) > len(inlined.fusions())):
             best = opened
     return best
 
 
-def _fusions(graph: Graph, with_a_kernel: bool = False) -> list[Fusion]:
-    found = (node.site.fusion for node in graph.walk() if node.site and node.site.fusion)
-    return [fusion for fusion in found if fusion.kernel or not with_a_kernel]
+def _count_rewritten(graph: Graph) -> int:
+    return sum(outcome.route is not Route.AS_WRITTEN for outcome in graph.fusions())
 
 
 def _can_inline(node: Node) -> bool:

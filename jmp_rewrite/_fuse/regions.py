@@ -13,6 +13,7 @@ from jmp_rewrite._fuse.layouts import only_multiplies
 from jmp_rewrite._ir import axes, memory, products
 from jmp_rewrite._ir.graph import Builder, Graph, Node, Value
 from jmp_rewrite._ir.ops import Family
+from jmp_rewrite._ir.outcomes import Pattern
 
 # JAX's elementwise functions with custom derivatives, which must be traced again for a block.
 _RETRACEABLE: dict[str, Callable[..., Any]] = {
@@ -39,7 +40,7 @@ _Key = tuple[Value, Rows | None]
 
 @dataclasses.dataclass
 class Region:
-    kind: str
+    kind: Pattern
     length: int
     bytes_per_row: int
     nodes: list[Node]  # Cheap ones that make masks and labels, and then those from the product on.
@@ -75,7 +76,7 @@ def of_nodes(graph: Graph, nodes: Sequence[Node], axis: int) -> Region | None:
     for node in nodes[1:]:
         if not search.add(node, [i for i, v in enumerate(node.inputs) if v in search.rows]):
             return None
-    return search.region("attention", nodes, list(nodes[-1].outputs))
+    return search.region(Pattern.ATTENTION, nodes, list(nodes[-1].outputs))
 
 
 def _contracts(node: Node) -> bool:
@@ -112,7 +113,7 @@ class _Search:
             return None
         return self.region(kind, nodes, outputs)
 
-    def region(self, kind: str, nodes: Sequence[Node], outputs: list[Value]) -> Region:
+    def region(self, kind: Pattern, nodes: Sequence[Node], outputs: list[Value]) -> Region:
         for node in nodes:
             for v, rows in zip(node.inputs, self.found[node], strict=False):
                 if v not in self.rows:
@@ -210,18 +211,18 @@ class _Search:
         self.found[node], self.rows[result], self.length = [self.rows[operand], rows], rows, length
         return True
 
-    def _kind(self) -> str | None:
+    def _kind(self) -> Pattern | None:
         """`None` for a hidden layer."""
         others = [node for node in self.found if node is not self.dot]
         if not any(map(_contracts, others)):
-            return "loss"
+            return Pattern.LOSS
         families = {node.op.family for node in others}
         if any(n.name == "softmax" for n in others) or {Family.EXP, Family.SUM} <= families:
-            return "attention"
+            return Pattern.ATTENTION
         # Experts' layers are batched too, but their weights are given, and not square with rows.
         keys = self.dot.inputs[self.found[self.dot].index(None)]
         has_keys = self.columns == self.length or memory.viewed(keys).node
-        return "attention" if products.batch_axes(self.dot)[0] and has_keys else None
+        return Pattern.ATTENTION if products.batch_axes(self.dot)[0] and has_keys else None
 
     def _reads_its_own(self, outputs: list[Value]) -> bool:
         """Whether an op of the region needs a result that exists only after the loop."""

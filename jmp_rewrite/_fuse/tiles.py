@@ -14,13 +14,13 @@ from jax import lax
 
 from jmp_rewrite._compat import Branch, Call, Kind, NewBody
 from jmp_rewrite._fuse import bodies, regions, sharing
-from jmp_rewrite._fuse.options import Fusion
 from jmp_rewrite._fuse.regions import Region, Rows
 from jmp_rewrite._ir import ops
 from jmp_rewrite._ir.graph import Graph, Node, pruned, reordered
+from jmp_rewrite._ir.outcomes import Outcome, Route
 
 
-def tile(graph: Graph, tile_bytes: int, parts_of: Fusion | None = None) -> Graph:
+def tile(graph: Graph, tile_bytes: int, parts_of: Outcome | None = None) -> Graph:
     """With `parts_of`, the graph holds the blocks of that attention, and each is recomputed."""
     graph, tried = pruned(graph), 0
     is_large = lambda dot: dot.site.fusion if parts_of else dot.outputs[0].bytes > tile_bytes
@@ -34,14 +34,14 @@ def tile(graph: Graph, tile_bytes: int, parts_of: Fusion | None = None) -> Graph
             tried += 1
 
 
-def _with_loop(graph: Graph, region: Region, tile_bytes: int, fusion: Fusion | None) -> Graph:
+def _with_loop(graph: Graph, region: Region, tile_bytes: int, fusion: Outcome | None) -> Graph:
     most = max(1, tile_bytes // region.bytes_per_row)
     count = -(-region.length // most)
     # Blocks that divide the rows evenly need no second copy of the ops.
     even = (region.length // n for n in range(count, 2 * count) if region.length % n == 0)
     block = next(even, most)
     reason = f"in blocks of {block} of its {region.length} rows"
-    fusion = fusion or Fusion(region.kind, "tiles", reason)
+    fusion = (fusion or Outcome(region.kind, Route.TILES, reason))._replace(tile_rows=block)
     sizes = [block, *filter(None, [region.length % block])]
     branches = [Branch(None, range(len(region.inputs)))] * len(sizes)
     rows = [rows for _, rows in region.inputs], [region.rows.get(v) for v in region.outputs]

@@ -8,6 +8,7 @@ from jmp_rewrite import _compat
 from jmp_rewrite._inspection.walk import Visit
 from jmp_rewrite._ir import build
 from jmp_rewrite._ir.graph import Builder, Node, Value, pruned
+from jmp_rewrite._ir.outcomes import Route
 from jmp_rewrite._ir.reasons import Note, Reason
 from jmp_rewrite._kernels import attention
 
@@ -26,7 +27,7 @@ class Fusion:
 
 def rows(visits: Iterable[Visit]) -> list[Fusion]:
     found = {
-        v.path: Fusion(fusion.kind, fusion.kernel, fusion.reason, v.path, v.source)
+        v.path: Fusion(fusion.pattern.value, fusion.route_name, fusion.reason, v.path, v.source)
         for v in visits
         if v.node.is_product and (fusion := v.site.fusion) and not v.site.backward
     }
@@ -39,7 +40,7 @@ def is_huge(visit: Visit) -> bool:
 
 def with_advice(fusions: Sequence[Fusion], if_tiled: Sequence[Fusion]) -> list[Fusion]:
     found = {row.path: row for row in fusions}
-    for row in (row for row in if_tiled if row.kernel == "tiles"):
+    for row in (row for row in if_tiled if row.kernel == Route.TILES):
         earlier = f"{found[row.path].reason}; " if row.path in found else ""
         found[row.path] = dataclasses.replace(row, kernel=None, reason=earlier + _ADVICE)
     return list(found.values())
@@ -52,9 +53,9 @@ def expand(builder: Builder, kernel: Node, operands: Sequence[Value]) -> Sequenc
     fun = functools.partial(attention.THROUGH_XLA[kernel.primitive], **kernel.params)
     with site.context.manager:
         body = pruned(build.build(_compat.trace_body(fun, [v.aval for v in operands])))
-    replaced = site.fusion.products if site.fusion else (site, site)
+    replaced = site.replaced or (site, site)
     scores, values = (product.inside(site) for product in replaced)
-    scores = scores._replace(fusion=site.fusion and site.fusion._replace(products=()))
+    scores = scores._replace(fusion=site.fusion)
 
     def copy(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         assert node.site is not None

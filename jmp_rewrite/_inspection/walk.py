@@ -28,9 +28,9 @@ class Visit(NamedTuple):
     def of(cls, node: Node, graph: Graph, caller: "Visit | None") -> "Visit":
         site = node.site or (caller.site if caller else _NOWHERE)
         site = site.inside(caller.site) if caller and node.site else site
-        if site.fusion and site.fusion.products and not node.is_product:
+        if site.replaced and not node.is_product:
             # A cast for a kernel belongs to the product that reads it. The values come third.
-            site = site.fusion.products[bool(node.note and node.note.operand == 2)].inside(site)
+            site = site.replaced[bool(node.note and node.note.operand == 2)].inside(site)
         note = node.note or Note(node.kept or (caller.note.reason if caller else Reason.OUTSIDE))
         if not note.added and not site.backward:
             site = site._replace(op=node.name)  # The parts of a softmax have their own paths.

@@ -15,6 +15,7 @@ from jax.extend.core import primitives
 from jmp_rewrite import _compat
 from jmp_rewrite._compat import Aval, Call
 from jmp_rewrite._ir import ops
+from jmp_rewrite._ir.outcomes import Outcome, SoftmaxRole
 from jmp_rewrite._ir.reasons import Note, Reason
 
 FLOAT32 = np.dtype("float32")
@@ -75,7 +76,8 @@ class Site(NamedTuple):
     context: Any
     recomputed: bool = False  # A forward op that the backward pass runs again.
     whole: bool = False  # Its scope and number are relative to the whole function after all.
-    fusion: Any = None  # What became of the attention or the loss that starts here.
+    fusion: Outcome | None = None  # What became of the attention or the loss that starts here.
+    replaced: tuple["Site", ...] = ()  # The products that a kernel stands for, relative to it.
 
     @property
     def path(self) -> str:
@@ -131,7 +133,7 @@ class Node:
     @property
     def weighs_values(self) -> bool:
         """Whether it is the softmax of an attention, to be as accurate as in a flash kernel."""
-        return bool(self.name == "softmax" and self.params.get("in_attention"))
+        return self.name == "softmax" and self.params.get("role") is SoftmaxRole.ATTENTION
 
     @property
     def computes_cotangents(self) -> bool:
@@ -190,6 +192,10 @@ class Graph:
                 yield node
                 pending += [body for body in node.bodies if body not in seen]
                 seen.update(node.bodies)
+
+    def fusions(self) -> list[Outcome]:
+        """What became of each attention and each large loss, at any depth."""
+        return [node.site.fusion for node in self.walk() if node.site and node.site.fusion]
 
 
 _P = ParamSpec("_P")

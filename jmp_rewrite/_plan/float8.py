@@ -3,6 +3,7 @@
 from jmp_rewrite._ir import products
 from jmp_rewrite._ir.graph import Node, Value
 from jmp_rewrite._ir.ops import Family
+from jmp_rewrite._ir.outcomes import Pattern
 from jmp_rewrite._ir.reasons import Reason
 from jmp_rewrite._plan.facts import Analysis
 from jmp_rewrite._plan.uses import Use
@@ -18,7 +19,7 @@ def verdict(analysis: Analysis, node: Node, result: Use) -> Reason:
         return Reason.NOT_DENSE
     if node.asked:
         return node.asked
-    is_attention = node.site.fusion and node.site.fusion.kind == "attention"
+    is_attention = node.site.fusion and node.site.fusion.pattern is Pattern.ATTENTION
     if products.batch_axes(node)[0] or is_attention or any(map(_mixes_tokens, node.inputs)):
         return Reason.NOT_DENSE
     rows, width = products.free_size(node, 0), products.free_size(node, 1)
