@@ -1,10 +1,11 @@
-"""Which half dtype each accelerator runs fast. To add an architecture, add a row.
+"""What is known of each accelerator: its half dtype, its memory and its speed.
 
-docs/devices.md gives the sources.
+To add an architecture or a model, add a row. docs/devices.md gives the sources.
 """
 
 import contextlib
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +13,41 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmp_rewrite._kernels import targets
 
+class Gpu(NamedTuple):
+    capability: str
+    gibibytes: int  # Of the largest model with this name, unless the name gives its own.
+    terabytes_per_second: float
+    teraflops: int  # Of dense half products that accumulate in float32.
+
+
+# For planning and compiling ahead of time, where a GPU has only a name. The first match counts.
+GPUS = {
+    "V100": Gpu("7.0", 32, 0.9, 125),
+    "T4": Gpu("7.5", 15, 0.32, 65),
+    "A100": Gpu("8.0", 80, 2.04, 312),
+    "A30": Gpu("8.0", 24, 0.93, 165),
+    "A10": Gpu("8.6", 22, 0.6, 125),
+    "A10G": Gpu("8.6", 22, 0.6, 70),
+    "A40": Gpu("8.6", 45, 0.7, 150),
+    "RTX 3090": Gpu("8.6", 24, 0.94, 71),
+    "L4": Gpu("8.9", 22, 0.3, 121),
+    "L40": Gpu("8.9", 45, 0.86, 181),
+    "L40S": Gpu("8.9", 45, 0.86, 362),
+    "RTX 4090": Gpu("8.9", 24, 1.01, 165),
+    "H100 NVL": Gpu("9.0", 93, 3.9, 835),
+    "H100": Gpu("9.0", 80, 3.35, 989),
+    "H200": Gpu("9.0", 140, 4.8, 989),
+    "GH200 144G": Gpu("9.0", 141, 4.9, 989),
+    "GH200": Gpu("9.0", 95, 4.0, 989),
+    "B200": Gpu("10.0", 179, 8.0, 2250),
+    "GB200": Gpu("10.0", 185, 8.0, 2500),
+    "B300": Gpu("10.3", 268, 8.0, 2250),
+    "GB300": Gpu("10.3", 277, 8.0, 2500),
+    "RTX 5090": Gpu("12.0", 32, 1.79, 210),
+    "MI250X": Gpu("gfx90a", 64, 1.64, 192),
+    "MI300X": Gpu("gfx942", 192, 5.3, 1307),
+}
 _CPU_INFO = Path("/proc/cpuinfo")
 # A row holds from its version up to the next row, so newer hardware gets the last answer.
 _NVIDIA = [
@@ -55,10 +89,10 @@ def cpu_has_bfloat16_units() -> bool:
 def has_float8_units(device: Any) -> bool:
     """For e4m3fn and e5m2. CDNA 3 has only other float8 formats."""
     if device.platform == "tpu":
-        return targets.tpu_generation(device) >= 7
-    capability = targets.capability_of(device) or ""
+        return tpu_generation(device) >= 7
+    capability = capability_of(device) or ""
     is_recent_amd = bool(re.match(r"gfx(95|12)", capability))
-    return is_recent_amd or (targets.nvidia_version(capability) or (0, 0)) >= (8, 9)
+    return is_recent_amd or (nvidia_version(capability) or (0, 0)) >= (8, 9)
 
 
 class Device(NamedTuple):
@@ -70,7 +104,7 @@ class Device(NamedTuple):
 
     @classmethod
     def of(cls, device: Any) -> "Device":
-        return cls(device.platform, device.device_kind, targets.capability_of(device) or "")
+        return cls(device.platform, device.device_kind, capability_of(device) or "")
 
     @classmethod
     def named(cls, name: str | None) -> "Device":
@@ -78,7 +112,7 @@ class Device(NamedTuple):
         default = default_device()
         if name is None or name == device_name(default):
             return cls.of(default)
-        if capability := targets.capability_named(name):
+        if capability := _capability_named(name):
             return cls("gpu", name, capability)
         return cls("tpu" if name.upper().startswith("TPU") else "cpu", name, "")
 
@@ -90,24 +124,30 @@ class Device(NamedTuple):
             with contextlib.suppress(AttributeError, jax.errors.JaxRuntimeError):
                 if limit := (default.memory_stats() or {}).get("bytes_limit"):
                     return limit
-        return targets.memory_named(self.device_kind)
+        return _memory_named(self.device_kind)
+
+    @property
+    def model(self) -> Gpu:
+        """The row that has its speed: its own, one of its architecture, or else the H100's."""
+        alike = (gpu for gpu in GPUS.values() if gpu.capability == self.compute_capability)
+        return _gpu_named(self.device_kind) or next(alike, GPUS["H100"])
 
 
 def device_name(device: Any) -> str:
     """A name from which `Device.named` tells the architecture, on any machine."""
     if isinstance(device, str):
-        if not (targets.capability_named(device) or re.match(r"(?i)tpu|cpu$", device)):
+        if not (_capability_named(device) or re.match(r"(?i)tpu|cpu$", device)):
             raise ValueError(
-                f"Unknown device {device!r}. Pass a jax.Device, one of {list(targets.GPUS)}, an "
+                f"Unknown device {device!r}. Pass a jax.Device, one of {list(GPUS)}, an "
                 "architecture such as 'sm_90' or 'gfx942', a TPU such as 'TPU v5e', or 'cpu'."
             )
         return device
     if not hasattr(device, "device_kind"):
         raise TypeError(f"device must be a jax.Device or a name such as 'H100', got {device!r}.")
-    name, capability = device.device_kind, targets.capability_of(device)
-    if capability == targets.capability_named(name):
+    name, capability = device.device_kind, capability_of(device)
+    if capability == _capability_named(name):
         return name
-    nvidia = targets.nvidia_version(capability or "")
+    nvidia = nvidia_version(capability or "")
     return f"{name} (sm_{nvidia[0]}{nvidia[1]})" if nvidia else f"{name} ({capability})"
 
 
@@ -117,16 +157,70 @@ def default_device() -> Any:
     return jax.local_devices(backend=device)[0] if is_named else device
 
 
+def local_device_like(device: Any) -> Any:
+    """One of this process's devices that has the same architecture, or `None`."""
+    for local in jax.local_devices():
+        if (capability_of(local) or local.platform) == (
+            device.compute_capability or device.platform
+        ):
+            return local
+    return None
+
+
+def tpu_generation(device: Any) -> int:
+    """5 for "TPU v5 lite", 7 for "TPU7x", and 0 if its name does not say."""
+    found = re.search(r"TPU[ _-]?v?(\d+)", device.device_kind, re.I)
+    return int(found[1]) if found else 0
+
+
+def nvidia_version(capability: str) -> tuple[int, int] | None:
+    """(9, 0) for "9.0", and `None` for an AMD GPU."""
+    version = re.match(r"(\d+)\.(\d+)", capability)
+    return (int(version[1]), int(version[2])) if version else None
+
+
+def capability_of(device: Any) -> str | None:
+    if capability := getattr(device, "compute_capability", None):
+        return str(capability)
+    return _capability_named(device.device_kind)
+
+
+def _capability_named(name: str) -> str | None:
+    """From a GPU's model, or from its architecture: "sm_90" or "gfx942"."""
+    if nvidia := re.search(r"\bsm_(\d+)(\d)a?\b", name):
+        return f"{nvidia[1]}.{nvidia[2]}"
+    if amd := re.search(r"\bgfx[\da-f]+\b", name):
+        return amd[0]
+    gpu = _gpu_named(name)
+    return gpu.capability if gpu else None
+
+
+def _gpu_named(name: str) -> Gpu | None:
+    found = (gpu for model, gpu in GPUS.items() if re.search(rf"\b{model}\b", name, re.I))
+    return next(found, None)
+
+
+def _memory_named(name: str) -> int | None:
+    """The bytes of memory of a GPU of a known model."""
+    if mig_slice := re.search(r"\dg\.(\d+)gb", name):
+        return int(mig_slice[1]) * 10**9  # Profiles round up.
+    # The size in "GH200 480GB" is that of the CPU beside it.
+    if "GH200" not in name.upper() and (stated := re.search(r"(\d+) ?GB\b", name)):
+        return int(stated[1]) * 2**30
+    gpu = _gpu_named(name)
+    return gpu.gibibytes * 2**30 if gpu else None
+
+
 def _gpu_dtype(device: Any) -> str | None:
     if device.platform not in ("gpu", "cuda", "rocm"):
         return None
     capability = str(getattr(device, "compute_capability", ""))
     if amd := re.match(r"gfx(\d+)([\da-f])([\da-f])\b", capability):
         return _look_up(_AMD, (int(amd[1]), int(amd[2], 16), int(amd[3], 16)))
-    if nvidia := re.match(r"(\d+)\.(\d+)", capability):
-        return _look_up(_NVIDIA, (int(nvidia[1]), int(nvidia[2])))
-    return None
+    return _look_up(_NVIDIA, nvidia_version(capability) or ())
 
 
-def _look_up(table: list[Any], version: tuple[int, ...]) -> str | None:
+def _look_up(
+    table: Sequence[tuple[tuple[int, ...], str | None]], version: tuple[int, ...]
+) -> str | None:
     return next((dtype for start, dtype in reversed(table) if start <= version), None)

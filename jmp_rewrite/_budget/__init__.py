@@ -8,6 +8,5 @@ before any of this, so a checkpoint changes no rounding of the forward pass.
 
 from jmp_rewrite._budget.messages import about_gradients, in_units
 from jmp_rewrite._budget.rule import Budget
-from jmp_rewrite._budget.timeline import buffer_of, flops_of, timeline
 
-__all__ = ["Budget", "about_gradients", "buffer_of", "flops_of", "in_units", "timeline"]
+__all__ = ["Budget", "about_gradients", "in_units"]

@@ -79,17 +79,17 @@ def choices(
     def cost(run: _Run) -> Choice:
         """A loop's stacks stay whole until its backward pass ends."""
         each = run.body.saved + own_results * (not run.body.depth)
-        saved, work = run.length * each, run.length * (run.body.work + 2 * each)
+        saved, work = run.length * each, run.length * (run.body.work + 2 * each / 3.35e12)
         meanwhile = run.body.peak - min(state, run.body.saved)  # It reads that from the stack.
         peak = saved + meanwhile
         if run.group:  # A group's operands are copied, and so are their gradients.
             saved = run.length // run.group * state
             peak = saved + run.group * (each + 2 * sliced) + meanwhile
-            work += run.length * (body_traits.forward + 4 * sliced)
+            work += run.length * (body_traits.forward + 4 * sliced / 3.35e12)
         if run.length < length:  # Likewise those of a part, until all the parts are done.
             saved += run.length * sliced
             peak += (run.length + length) * sliced
-            work += 4 * run.length * sliced
+            work += 4 * run.length * sliced / 3.35e12
         return Choice(saved, peak, work, run.body.worst, run.body.depth + bool(run.group))
 
     def choice(runs: Sequence[_Run]) -> Choice:

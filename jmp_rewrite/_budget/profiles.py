@@ -9,8 +9,8 @@ from jax import lax
 
 from jmp_rewrite import _compat
 from jmp_rewrite._budget import pieces
-from jmp_rewrite._budget.timeline import Span, buffer_of, timeline
 from jmp_rewrite._compat import Kind
+from jmp_rewrite._cost import Span, buffer_of, timeline
 from jmp_rewrite._emit.program import emit
 from jmp_rewrite._ir import build, interpreter, marks
 from jmp_rewrite._ir.graph import Graph, Node, Value, dependents, live, memoized, needed_for

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import primitives
 
+from jmp_rewrite import _cost
 from jmp_rewrite._fuse.layouts import only_multiplies
-from jmp_rewrite._ir import axes, memory, products
+from jmp_rewrite._ir import axes, products
 from jmp_rewrite._ir.graph import Builder, Graph, Node, Value
 from jmp_rewrite._ir.ops import Family
 from jmp_rewrite._ir.outcomes import Pattern
@@ -221,7 +222,7 @@ class _Search:
             return Pattern.ATTENTION
         # Experts' layers are batched too, but their weights are given, and not square with rows.
         keys = self.dot.inputs[self.found[self.dot].index(None)]
-        has_keys = self.columns == self.length or memory.viewed(keys).node
+        has_keys = self.columns == self.length or _cost.viewed(keys).node
         return Pattern.ATTENTION if products.batch_axes(self.dot)[0] and has_keys else None
 
     def _reads_its_own(self, outputs: list[Value]) -> bool:
@@ -260,7 +261,7 @@ class _Search:
         if not node or not rows or value.size < self.length * self.columns:
             return None
         found = rows_of(node, len(node.inputs), rows, self.length)
-        is_cheap = len(node.outputs) == 1 and node.movable and memory.fuses(node)
+        is_cheap = len(node.outputs) == 1 and node.movable and _cost.fuses(node)
         return (node, found) if found and is_cheap else None
 
     def _source_bytes(self, value: Value, rows: Rows | None) -> int:

@@ -11,7 +11,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from jmp_rewrite._budget import buffer_of, flops_of, in_units, timeline
+from jmp_rewrite._budget import in_units
+from jmp_rewrite._cost import buffer_of, flops_of, timeline
 from jmp_rewrite._devices import Device
 from jmp_rewrite._inspection import display
 from jmp_rewrite._inspection.display import Table

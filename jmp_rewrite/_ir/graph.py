@@ -9,7 +9,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import dtypes, lax
 from jax.extend.core import primitives
 
 from jmp_rewrite import _compat
@@ -42,7 +42,7 @@ class Value:
 
     @property
     def bytes(self) -> int:
-        return self.size * getattr(self.dtype, "itemsize", 1)
+        return math.ceil(self.size * _bits(self.dtype) / 8)
 
     @property
     def is_half(self) -> bool:
@@ -57,6 +57,13 @@ class Value:
 
     def aval_in(self, dtype: np.dtype) -> Aval:
         return self.aval.update(dtype=dtype, weak_type=False)
+
+
+@functools.cache
+def _bits(dtype: np.dtype | None) -> int:
+    """XLA packs numbers of fewer than 8 bits. A key, which is no number, has its own size."""
+    is_number = dtype is not None and jnp.issubdtype(dtype, jnp.number)
+    return dtypes.itemsize_bits(dtype) if is_number else 8 * getattr(dtype, "itemsize", 1)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,5 +1,6 @@
 """Which half products run in float8."""
 
+from jmp_rewrite import _cost
 from jmp_rewrite._ir import products
 from jmp_rewrite._ir.graph import Node, Value
 from jmp_rewrite._ir.ops import Family
@@ -8,8 +9,6 @@ from jmp_rewrite._ir.reasons import Reason
 from jmp_rewrite._plan.facts import Analysis
 from jmp_rewrite._plan.uses import Use
 
-# Below these, a roofline estimate for an H100 says that quantizing costs more than it saves.
-_FEWEST_ROWS, _NARROWEST = 1024, 2048
 CHOSEN = (Reason.FLOAT8, Reason.FORCE_FLOAT8)
 
 
@@ -25,7 +24,7 @@ def verdict(analysis: Analysis, node: Node, result: Use) -> Reason:
     rows, width = products.free_size(node, 0), products.free_size(node, 1)
     if [analysis.fact(v).is_activation for v in node.inputs] == [False, True]:
         rows, width = width, rows
-    if rows < _FEWEST_ROWS or min(width, products.contraction_size(node)) < _NARROWEST:
+    if not _cost.float8_pays(rows, products.contraction_size(node), width):
         return Reason.TOO_SMALL
     if node.site.backward:
         return Reason.OWN_BACKWARD

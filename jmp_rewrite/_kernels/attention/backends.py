@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jmp_rewrite._kernels import targets
+from jmp_rewrite import _devices
 
 _LOWEST_BIAS = -1e30  # Tokamax multiplies a bias by log2(e), which `finfo.min` does not survive.
 _CUDNN_GRID, _CUDNN_ELEMENTS = 65_535, 2**31 - 1  # pytorch#180718
@@ -116,7 +116,7 @@ def _tokamax(problem: Problem) -> Any:
 
 
 def _refused_by_tokamax(problem: Problem, device: Any) -> str | None:
-    if targets.tpu_generation(device) < 5 and _nvidia_version(device) not in _TOKAMAX_GPUS:
+    if _devices.tpu_generation(device) < 5 and _nvidia_version(device) not in _TOKAMAX_GPUS:
         return _wrong_device(device)
     if importlib.util.find_spec("tokamax") is None:
         return "it is not installed. Install jmp_rewrite with its tokamax extra"
@@ -138,7 +138,7 @@ def _refused_by_tokamax(problem: Problem, device: Any) -> str | None:
 
 
 def _nvidia_version(device: Any) -> tuple[int, int]:
-    return targets.nvidia_version(device.compute_capability) or (0, 0)
+    return _devices.nvidia_version(device.compute_capability) or (0, 0)
 
 
 def _wrong_device(device: Any) -> str:

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jmp_rewrite import _compat
-from jmp_rewrite._kernels import targets
+from jmp_rewrite import _compat, _devices
 from jmp_rewrite._kernels.attention import adapter, trial
 from jmp_rewrite._kernels.attention.backends import BACKENDS
 from jmp_rewrite._kernels.attention.steps import Spec
@@ -26,7 +25,7 @@ def passes_for(
     """`None` for any device but the kind that the kernel was chosen for."""
     if spec.kernel == "xla":
         return _of_kernel(spec, contextlib.nullcontext)
-    capability, planned = targets.capability_of(target.device), spec.device
+    capability, planned = _devices.capability_of(target.device), spec.device
     if platform != ("tpu" if planned.platform == "tpu" else "cuda"):
         return None
     if capability not in (None, planned.compute_capability):

@@ -14,8 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmp_rewrite import _compat
-from jmp_rewrite._kernels import targets
+from jmp_rewrite import _compat, _devices
 from jmp_rewrite._kernels.attention import adapter, maths
 from jmp_rewrite._kernels.attention.backends import BACKENDS, Problem
 from jmp_rewrite._kernels.attention.steps import Bias, Hide, Scale, Spec, Step, Tanh
@@ -69,7 +68,7 @@ def refusal(spec: Spec, avals: Sequence[Any], warn: bool = False) -> str | None:
     problem = _problem(spec, tuple(avals))
     if reason := BACKENDS[spec.kernel].refusal(problem, spec.device):
         return reason
-    if spec.kernel == "xla" or (local := targets.local_device_like(spec.device)) is None:
+    if spec.kernel == "xla" or (local := _devices.local_device_like(spec.device)) is None:
         return None
     if not (failure := _failure(spec._replace(steps=()), _Kind.of(problem), local)):
         return None

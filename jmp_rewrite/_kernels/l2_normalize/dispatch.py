@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from jmp_rewrite import _compat
-from jmp_rewrite._devices import preferred_dtype
-from jmp_rewrite._kernels import targets
+from jmp_rewrite._devices import capability_of, nvidia_version, preferred_dtype
 from jmp_rewrite._kernels.l2_normalize import cpu
 
 Kernel = Callable[..., Any]
@@ -32,8 +31,9 @@ def choose(
         return None
     if platform == "cpu":
         return _on_cpu if cpu.available() else None
-    capability = targets.compute_capability(platform, target)
-    if capability is None:
+    capability = capability_of(target.device)
+    # A program can be lowered for another platform than that of the device at hand.
+    if capability is None or platform != ("rocm" if capability.startswith("gfx") else "cuda"):
         return None
     if math.prod(shape) >= 2**31:  # The kernels' offsets are not known to be safe beyond this.
         return None
@@ -58,7 +58,7 @@ def _on_gpu(capability: str, rows: int, width: int, dtypes: Sequence[np.dtype]) 
         != "bfloat16"
     ):
         return None
-    version = targets.nvidia_version(capability)
+    version = nvidia_version(capability)
     # Code for another architecture than the GPU's aborts the process.
     runs_mosaic = IS_USABLE and version is not None and version == _compat.mosaic_architecture()
     if runs_mosaic and mosaic.block_for(rows, width, dtypes):

@@ -12,15 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jmp_rewrite._compat import Call, Kind
-from jmp_rewrite._ir import memory, products
+from jmp_rewrite._cost import fusion, roofline
+from jmp_rewrite._devices import Gpu
 from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, memoized, pruned, size_of
 from jmp_rewrite._ir.ops import Cost, Family
 from jmp_rewrite._ir.reasons import Note, Reason
-from jmp_rewrite._kernels import attention
-from jmp_rewrite._kernels.cpu_forms import cpu_form_p
 
-# What a recent GPU multiplies in half precision while it moves one byte.
-_FLOPS_PER_BYTE = 200
 # Each result is its operand's buffer. XLA picks layouts so that a transposition moves nothing.
 _ALIASES = frozenset(
     ["optimization_barrier", "transpose", "name", "pvary", "sharding_constraint", "device_put"]
@@ -69,7 +66,7 @@ def buffer_of(value: Value) -> Value:
 
 
 @memoized
-def timeline(graph: Graph) -> Timeline:
+def timeline(graph: Graph, gpu: Gpu = roofline.REFERENCE) -> Timeline:
     graph = _inlined(graph)
     stored = _stored(graph)
     spans = dict.fromkeys(graph.inputs, Span(0, 0))
@@ -94,10 +91,10 @@ def timeline(graph: Graph) -> Timeline:
             kernels.append((time, node, writes, reads))
         if runs and node.name in _READS_A_PART and not any(s.node for s in reads):
             unread.update(writes)
-        inside, inner_work = _inside(node)
+        inside, inner_work = _inside(node, gpu)
         scratch.append(inside)
         moved = sum(reads.values()) + sum(v.bytes for v in writes)
-        work.append(inner_work + moved * runs)
+        work.append(inner_work + roofline.seconds(node, moved * runs, gpu))
     kept = {*graph.inputs, *map(buffer_of, graph.outputs)}
     for time, node, writes, reads in kernels:
         ending = [s for s in reads if spans[s].end == time and s not in kept]
@@ -107,7 +104,7 @@ def timeline(graph: Graph) -> Timeline:
 
 
 def _is_a_view(node: Node) -> bool:
-    return node.op.cost is Cost.VIEW or node.name in _ALIASES or node.primitive is cpu_form_p
+    return node.op.cost is Cost.VIEW or node.name in _ALIASES or node.name == "cpu_form"
 
 
 def _inlined(graph: Graph) -> Graph:
@@ -134,11 +131,11 @@ def _inlined(graph: Graph) -> Graph:
 
 def _stored(graph: Graph) -> set[Value]:
     """A value that kernels of several stages read is, unless what it is made from is no larger."""
-    stage, leaves = memory.stages(graph.nodes), _leaves(graph)
+    stage, leaves = fusion.stages(graph.nodes), _leaves(graph)
     stored = set(map(buffer_of, graph.outputs))
     read_in: dict[Value, set[int]] = defaultdict(set)
     for node in reversed(graph.nodes):
-        if node.name == "optimization_barrier" or memory.reads_from_memory(node):
+        if node.name == "optimization_barrier" or fusion.reads_from_memory(node):
             stored.update(map(buffer_of, node.inputs))
         if _is_a_view(node):
             for result, operand in zip(node.outputs, node.inputs, strict=False):
@@ -147,7 +144,7 @@ def _stored(graph: Graph) -> set[Value]:
         stages = set()
         for v in node.outputs:
             waits = len(read_in[v]) > 1 and leaves[v] == {v}
-            if waits or (not memory.fuses(node) and graph.readers[v]):
+            if waits or (not fusion.fuses(node) and graph.readers[v]):
                 stored.add(v)
             ready = max([stage[operand] for operand in node.inputs], default=0)
             stages |= {ready} if v in stored else read_in[v]
@@ -161,7 +158,7 @@ def _leaves(graph: Graph) -> dict[Value, set[Value]]:
     leaves = {v: {v} for v in graph.inputs}
     for node in graph.nodes:
         found = {leaf for v in node.inputs for leaf in leaves.get(v, ())}
-        is_costly = not memory.fuses(node) or node.op.family in _COSTLY
+        is_costly = not fusion.fuses(node) or node.op.family in _COSTLY
         size = math.inf if is_costly else sum(leaf.bytes for leaf in found)
         leaves.update({v: found if size <= _NO_LARGER * v.bytes else {v} for v in node.outputs})
     return leaves
@@ -176,11 +173,11 @@ def _overwritten(node: Node, writes: Sequence[Value], ending: list[Value]) -> li
     return []
 
 
-def _inside(node: Node) -> tuple[int, float]:
+def _inside(node: Node, gpu: Gpu) -> tuple[int, float]:
     """The bytes that a node holds, and the work that it does, besides its operands and results."""
     if not node.call:
-        return 0, flops_of(node) / _FLOPS_PER_BYTE
-    bodies, repeats = list(map(timeline, node.bodies)), size_of((node.call.repeats,))
+        return 0, 0.0
+    bodies, repeats = [timeline(body, gpu) for body in node.bodies], size_of((node.call.repeats,))
     work = repeats * max(sum(body.work) for body in bodies)
     if node.call.kind is Kind.LOOP:
         return max(_of_an_iteration(body, node.call) for body in bodies), work
@@ -193,13 +190,3 @@ def _of_an_iteration(body: Timeline, loop: Call) -> int:
     inputs, whole = body.graph.inputs, len(loop.summed) + len(loop.carried)
     fused = (v for v in inputs[whole:] if v not in body.stored)
     return body.temporaries([*inputs[:whole], *fused, *body.graph.outputs[: len(loop.carried)]])
-
-
-def flops_of(node: Node) -> int:
-    """Of a product, or of a kernel that stands for some."""
-    if node.primitive in attention.THROUGH_XLA:
-        queries, keys = node.inputs[:2]  # Their lengths follow the same batch axes.
-        return 4 * queries.size * size_of((keys.shape[len(queries.shape) - 4],))
-    if node.name == "half_product":  # A matmul, whose arrays each have two of its three sizes.
-        return 2 * math.isqrt(math.prod(v.size for v in (*node.inputs[:2], *node.outputs)))
-    return products.flops(node) if node.is_product else 0

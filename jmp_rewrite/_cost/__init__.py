@@ -1,0 +1,36 @@
+"""The one model of cost: the bytes that XLA stores, and the time that a device takes.
+
+`fusion` says which values reach memory, `timeline` for how long, and `roofline` what moving and
+multiplying them takes. The plan, the cut, the budget, kernels, float8 and `explain` all ask here.
+"""
+
+from jmp_rewrite._cost.fusion import (
+    cost_of,
+    epilogue,
+    fuses,
+    reads_from_memory,
+    reduces_across_rows,
+    viewed,
+    waiting,
+    written,
+)
+from jmp_rewrite._cost.roofline import block_rows, float8_pays, flops_of, kernel_pays
+from jmp_rewrite._cost.timeline import Span, buffer_of, timeline
+
+__all__ = [
+    "Span",
+    "block_rows",
+    "buffer_of",
+    "cost_of",
+    "epilogue",
+    "float8_pays",
+    "flops_of",
+    "fuses",
+    "kernel_pays",
+    "reads_from_memory",
+    "reduces_across_rows",
+    "timeline",
+    "viewed",
+    "waiting",
+    "written",
+]
