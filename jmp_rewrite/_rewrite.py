@@ -17,7 +17,8 @@ from jmp_rewrite._ir.graph import Graph, Node, Value
 from jmp_rewrite._ir.reasons import Reason
 from jmp_rewrite._ir.updates import updated_inputs
 from jmp_rewrite._kernels.casts import cast
-from jmp_rewrite._plan import facts, uses
+from jmp_rewrite._plan import uses
+from jmp_rewrite._plan.analysis import analyze
 from jmp_rewrite._plan.plan import Context, Plan, plan
 from jmp_rewrite._plan.rules import Format, Rules
 from jmp_rewrite._policy import Policy, half_dtype
@@ -105,7 +106,7 @@ def roundable_inputs(graph: Graph, policy: Policy) -> list[bool]:
 
 
 def _roundable(graph: Graph, context: Context) -> list[bool]:
-    found = uses.find_uses(facts.analyze(graph, context.rules, context.in_facts), context.out_uses)
+    found = uses.find_uses(analyze(graph, context.rules, context.in_facts), context.out_uses)
     return [found.of(v).is_storable for v in graph.inputs]
 
 

@@ -10,10 +10,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters import ad, partial_eval
 
-from jmp_rewrite import _compat
+from jmp_rewrite import _compat, _primitives
 from jmp_rewrite._backward import cotangents, transpose
 from jmp_rewrite._ir import build, marks
 from jmp_rewrite._ir.graph import Graph, pruned
@@ -68,12 +67,13 @@ def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
     return read, eqn.replace(invars=invars, outvars=outvars, params=params) if outputs else None
 
 
-tangent_map_p = Primitive("tangent_map")
-tangent_map_p.multiple_results = True
-tangent_map_p.def_impl(_compute)
-tangent_map_p.def_abstract_eval(lambda *_, graph, **__: [v.aval for v in graph.outputs])
-mlir.register_lowering(tangent_map_p, mlir.lower_fun(_compute, multiple_results=True))
+tangent_map_p = _primitives.define(
+    "tangent_map",
+    abstract_eval=lambda *_, graph, **__: [v.aval for v in graph.outputs],
+    impl=_compute,
+    jvp=_jvp,
+    transpose=_transpose,
+    batch=_batch,
+    multiple_results=True,
+)
 partial_eval.dce_rules[tangent_map_p] = _drop_unused
-ad.primitive_jvps[tangent_map_p] = _jvp
-ad.primitive_transposes[tangent_map_p] = _transpose
-batching.fancy_primitive_batchers[tangent_map_p] = _batch

@@ -20,7 +20,7 @@ _ROWS = 5
 
 
 @dataclasses.dataclass(frozen=True)
-class Value:
+class ValueRow:
     primitive: str
     dtype: Any
     reason: str
@@ -42,12 +42,12 @@ class Diagnosis(display.Displayed):
     """What `diagnose` found. Print it, or show it in a notebook."""
 
     policy: Policy
-    values: Sequence[Value]
+    values: Sequence[ValueRow]
     error: float  # Of the rewritten function's outputs against float32.
     keep_float32: tuple[str, ...]  # The entries that mend every forward overflow, or the harm.
     loss_scale: float | None  # The one to use, if it would help.
     advice: str
-    overflows: list[Value]  # The values beyond half's range, in the order in which they get there.
+    overflows: list[ValueRow]  # Those beyond half's range, in the order in which they get there.
 
     def to_records(self) -> list[dict[str, Any]]:
         """The values as plain dicts, for JSON or a data frame."""
@@ -117,13 +117,13 @@ def _is_shown(measured: Range) -> bool:
     return rounding.first and (rounding.cotangent or not rounding.visit.site.recomputed)
 
 
-def _is_lossy(value: Value) -> bool:
+def _is_lossy(value: ValueRow) -> bool:
     return float(jnp.finfo(value.dtype).eps) < value.rounding_error < math.inf
 
 
-def _row(measured: Range) -> Value:
+def _row(measured: Range) -> ValueRow:
     rounding, visit = measured.rounding, measured.rounding.visit
-    return Value(
+    return ValueRow(
         primitive=visit.site.op,
         dtype=rounding.dtype,
         reason=visit.reason,
@@ -140,7 +140,7 @@ def _row(measured: Range) -> Value:
     )
 
 
-def _table(title: str, values: Sequence[Value]) -> Table:
+def _table(title: str, values: Sequence[ValueRow]) -> Table:
     header = ["path", "value", "max", "headroom", "underflow", "error", "source"]
     rows = [
         [

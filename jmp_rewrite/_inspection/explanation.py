@@ -23,7 +23,7 @@ _LAYERS, _KEPT, _SAVED = 14, 6, 5  # Rows that fit one screen.
 
 
 @dataclasses.dataclass(frozen=True)
-class Op:
+class OpRow:
     primitive: str
     dtype: Any  # Of a product's operands, or of another op's arithmetic.
     reason: str
@@ -39,7 +39,7 @@ class Report(display.Displayed):
     """What `explain` found. Print it, or show it in a notebook."""
 
     policy: Policy
-    ops: Sequence[Op]
+    ops: Sequence[OpRow]
     casts: int
     saved: Sequence[Saved] = ()
     fusions: Sequence[Fusion] = ()
@@ -62,7 +62,7 @@ class Report(display.Displayed):
         for name, op in zip(names, products, strict=True):
             groups[name].append(op)
 
-        def share(ops: Sequence[Op]) -> str:
+        def share(ops: Sequence[OpRow]) -> str:
             return f"{sum(op.flops for op in ops) / max(total, 1):.1%}"
 
         by_layer = [
@@ -82,7 +82,7 @@ class Report(display.Displayed):
             *self.memory.blocks(total),
         ]
 
-    def _float8_table(self, products: Sequence[Op]) -> Table:
+    def _float8_table(self, products: Sequence[OpRow]) -> Table:
         reasons = (op.reason.partition(";")[0] for op in products if self.policy.dtype == "float8")
         rows = [[str(count), reason] for reason, count in Counter(reasons).most_common()]
         return Table("Float8", ["products", "why"], rows)
@@ -147,7 +147,7 @@ def explain(
     return report
 
 
-def _row(visit: Visit, off: bool) -> Op:
+def _row(visit: Visit, off: bool) -> OpRow:
     node = visit.node
     values = node.inputs[:2] if node.is_product else [*node.outputs, *node.inputs]
     dtypes = [v.dtype for v in values if v.dtype is not None] or [None]
@@ -155,7 +155,7 @@ def _row(visit: Visit, off: bool) -> Op:
     store = result and visit.graph.only_reader(result)
     if store and store.rounds and store.note and store.note.added and store.note.operand is None:
         result = store.outputs[0]
-    return Op(
+    return OpRow(
         primitive=node.name,
         dtype=max(dtypes, key=lambda dtype: dtype.itemsize) if node.is_product else dtypes[0],
         reason=Reason.OFF.value if off else visit.reason,
@@ -167,7 +167,7 @@ def _row(visit: Visit, off: bool) -> Op:
     )
 
 
-def _half_fraction(ops: Sequence[Op]) -> float:
+def _half_fraction(ops: Sequence[OpRow]) -> float:
     half = sum(
         op.flops for op in ops if op.flops and str(op.dtype).startswith((*HALF_DTYPES, "float8"))
     )

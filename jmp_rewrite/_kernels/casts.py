@@ -1,6 +1,7 @@
 """The casts that the rewrite inserts."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import Primitive, primitives
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad
 
-from jmp_rewrite import _compat
+from jmp_rewrite import _compat, _primitives
 
 
 def cast(x: Any, dtype: np.dtype, weak_type: bool = False) -> Any:
@@ -56,14 +57,18 @@ def _in_range(x: Any, dtype: np.dtype) -> Any:
 _in_range.defjvp(lambda dtype, primals, tangents: (_in_range(*primals, dtype), *tangents))
 
 
+def _saturate_jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array], *, dtype: np.dtype
+) -> tuple[jax.Array, jax.Array]:
+    return saturating_cast_p.bind(*primals, dtype=dtype), cast(tangents[0], dtype)
+
+
 # Casts float32 to half, and keeps finite values finite, such as a mask's `finfo.min`. Its
 # derivative is that of a plain cast, and it can be transposed.
-saturating_cast_p = Primitive("saturating_cast")
-saturating_cast_p.def_impl(_saturate)
-saturating_cast_p.def_abstract_eval(lambda x, *, dtype: x.update(dtype=dtype, weak_type=False))
-mlir.register_lowering(saturating_cast_p, mlir.lower_fun(_saturate, multiple_results=False))
-batching.defvectorized(saturating_cast_p)
-ad.defjvp(saturating_cast_p, lambda tangent, _, *, dtype: cast(tangent, dtype))
-ad.primitive_transposes[saturating_cast_p] = lambda ct, x, *, dtype: [
-    None if isinstance(ct, ad.Zero) else cast(ct, x.aval.dtype)
-]
+saturating_cast_p = _primitives.define(
+    "saturating_cast",
+    abstract_eval=lambda x, *, dtype: x.update(dtype=dtype, weak_type=False),
+    impl=_saturate,
+    jvp=_saturate_jvp,
+    transpose=lambda ct, x, *, dtype: [None if isinstance(ct, ad.Zero) else cast(ct, x.aval.dtype)],
+)

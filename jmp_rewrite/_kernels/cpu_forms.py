@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive, primitives
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import mlir
 
-from jmp_rewrite import _compat
+from jmp_rewrite import _compat, _primitives
 from jmp_rewrite._compat import stablehlo
 from jmp_rewrite._devices import default_device
 from jmp_rewrite._ir import marks
@@ -161,10 +161,11 @@ def _lower_one_row(
     return stablehlo.lower_on(product, ctx, [vector.value, matrix.value])
 
 
-cpu_form_p = Primitive("cpu_form")
-cpu_form_p.def_impl(lambda result: result)
-cpu_form_p.def_abstract_eval(lambda result: result)
-ad.deflinear2(cpu_form_p, lambda cotangent, _: [cotangent])
-batching.defvectorized(cpu_form_p)
+cpu_form_p = _primitives.define(
+    "cpu_form",
+    abstract_eval=lambda result: result,
+    impl=lambda result: result,
+    transpose=lambda cotangent, _: [cotangent],
+)
 # A cached rule is lowered as a function of its own, and would not see the product.
 mlir.register_lowering(cpu_form_p, _lower, cacheable=False)

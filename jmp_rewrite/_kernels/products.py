@@ -14,9 +14,9 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Literal, Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad
 
-from jmp_rewrite import _compat
+from jmp_rewrite import _compat, _primitives
 from jmp_rewrite._kernels import cpu_forms, float8
 from jmp_rewrite._kernels.casts import cast
 
@@ -139,10 +139,11 @@ def _batch(axis: Any, operands: Any, dims: Any, *, product: Product, dtype: np.d
 
 
 # Rounds its first two operands, and returns `dtype`. Each one's gradient has that one's dtype.
-half_product_p = Primitive("half_product")
-half_product_p.def_impl(_compute)
-half_product_p.def_abstract_eval(_abstract_eval)
-mlir.register_lowering(half_product_p, mlir.lower_fun(_compute, multiple_results=False))
-ad.primitive_jvps[half_product_p] = _jvp
-ad.primitive_transposes[half_product_p] = _transpose
-batching.fancy_primitive_batchers[half_product_p] = _batch
+half_product_p = _primitives.define(
+    "half_product",
+    abstract_eval=_abstract_eval,
+    impl=_compute,
+    jvp=_jvp,
+    transpose=_transpose,
+    batch=_batch,
+)

@@ -5,14 +5,14 @@ cotangents are scaled and tangents are not. A `custom_jvp` or `custom_vjp` canno
 gets gradient penalties wrong, and it overflows float16 tangents or forbids forward mode.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
-scale_cotangent_p = Primitive("scale_cotangent")
+from jmp_rewrite import _primitives
 
 
 def scale_cotangent(x: jax.Array, scale: jax.Array, *, inverse: bool) -> jax.Array:
@@ -41,8 +41,12 @@ def _match_unreduced(factor: jax.Array, x: jax.Array) -> jax.Array:
     return jax.lax.pcast(factor, tuple(aval.manual_axis_type.unreduced), to="reduced")
 
 
-def _jvp(tangent: jax.Array, x: jax.Array, scale: jax.Array, **params: bool) -> jax.Array:
-    return scale_cotangent_p.bind(tangent, scale, **params)
+def _jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[Any], **params: bool
+) -> tuple[jax.Array, Any]:
+    (x, scale), tangent = primals, tangents[0]
+    bind = lambda x: x if type(x) is ad.Zero else scale_cotangent_p.bind(x, scale, **params)
+    return bind(x), bind(tangent)
 
 
 def _transpose(
@@ -67,12 +71,14 @@ def _batch(
     return scale_cotangent_p.bind(x, scale, **params), x_dim
 
 
-scale_cotangent_p.def_impl(_impl)
-scale_cotangent_p.def_abstract_eval(lambda x, scale, **params: x)
-mlir.register_lowering(scale_cotangent_p, mlir.lower_fun(_impl, multiple_results=False))
-ad.defjvp(scale_cotangent_p, _jvp, None)
-ad.primitive_transposes[scale_cotangent_p] = _transpose
-batching.fancy_primitive_batchers[scale_cotangent_p] = _batch
+scale_cotangent_p = _primitives.define(
+    "scale_cotangent",
+    abstract_eval=lambda x, scale, **params: x,
+    impl=_impl,
+    jvp=_jvp,
+    transpose=_transpose,
+    batch=_batch,
+)
 # JAX expands the ops on some types, such as unreduced arrays, before it lowers them.
 scale_cotangent_p.is_high = lambda x, scale, **params: x.is_high  # type: ignore[method-assign]
 scale_cotangent_p.to_lojax = _impl  # type: ignore[method-assign]

@@ -22,7 +22,7 @@ _FEWEST_MANTISSA_BITS = 2
 _SIGN, _SMALLEST_NORMAL, _INFINITY = np.int32(-(2**31)), 0x00800000, 0x7F800000
 
 
-class Format(NamedTuple):
+class CodeFormat(NamedTuple):
     """How one kind of moment is held."""
 
     signed: bool
@@ -50,8 +50,8 @@ class Format(NamedTuple):
         return 2 ** (self.magnitude_bits - mantissa_bits) - 1 + self.signed * (mantissa_bits - 1)
 
 
-FIRST, SECOND = Format(signed=True), Format(signed=False)
-UNROUNDED = Format(signed=True, is_rounded=False)
+FIRST, SECOND = CodeFormat(signed=True), CodeFormat(signed=False)
+UNROUNDED = CodeFormat(signed=True, is_rounded=False)
 
 
 @jax.jit
@@ -77,7 +77,7 @@ def unrounded(held: jax.Array, scales: jax.Array) -> jax.Array:
 
 
 @jax.jit(static_argnames="form")
-def pack(x: jax.Array, form: Format) -> tuple[jax.Array, jax.Array]:
+def pack(x: jax.Array, form: CodeFormat) -> tuple[jax.Array, jax.Array]:
     """The codes and scales of an initial value."""
     scales = _scales(x, form, blocks.grid(x.shape))
     if not form.is_rounded:
@@ -86,13 +86,13 @@ def pack(x: jax.Array, form: Format) -> tuple[jax.Array, jax.Array]:
 
 
 @jax.jit(static_argnames="form")
-def next_scales(x: jax.Array, scales: jax.Array, form: Format) -> jax.Array:
+def next_scales(x: jax.Array, scales: jax.Array, form: CodeFormat) -> jax.Array:
     """The scales for `x`, which are to replace `scales`."""
     return _scales(x, form, scales.shape)
 
 
 @jax.jit(static_argnames="form")
-def next_codes(x: jax.Array, scales: jax.Array, form: Format, seed: jax.Array) -> jax.Array:
+def next_codes(x: jax.Array, scales: jax.Array, form: CodeFormat, seed: jax.Array) -> jax.Array:
     """Rounds at random. To nearest, a moment that decays by 0.1% a step would never move."""
     x, (lowest, dropped) = x.astype(jnp.float32), _fields(scales, x)
     magnitude = jnp.abs(x)
@@ -119,7 +119,7 @@ def _extremes(x: jax.Array, counts: blocks.Shape) -> tuple[jax.Array, ...]:
     )
 
 
-def _scales(x: jax.Array, form: Format, counts: blocks.Shape) -> jax.Array:
+def _scales(x: jax.Array, form: CodeFormat, counts: blocks.Shape) -> jax.Array:
     """The most precise scales that reach from each block's largest value to its smallest."""
     largest, smallest = _extremes(x, counts)
     span = (largest >> 23) - (smallest >> 23)
@@ -139,7 +139,7 @@ def _fields(scales: jax.Array, like: jax.Array) -> tuple[jax.Array, jax.Array]:
     return blocks.spread(lowest, like), blocks.spread(23 - (scales & 0xFF), like)
 
 
-def _format_of(codes: jax.Array) -> Format:
+def _format_of(codes: jax.Array) -> CodeFormat:
     return FIRST if codes.dtype == FIRST.dtype else SECOND
 
 

@@ -12,14 +12,14 @@ from jax.typing import DTypeLike
 
 from jmp_rewrite._extra_args import with_extra_args
 from jmp_rewrite._optimizers import annotations, codes, noise, whitening, wrapping
-from jmp_rewrite._optimizers.codes import FIRST, SECOND, UNROUNDED, Format
+from jmp_rewrite._optimizers.codes import FIRST, SECOND, UNROUNDED, CodeFormat
 from jmp_rewrite._optimizers.state import EightBitState, PackedMoment
 
 # The fields that are decaying averages of gradients or their squares, so that rounding errors
 # fade, and that are read element by element, so that they stay small. They go by name, as Optax
 # does not export every type. A new row changes the layout of that optimizer's checkpoints, and so
 # does `_SMALLEST`.
-_MOMENTS: dict[str, dict[str, Format]] = {
+_MOMENTS: dict[str, dict[str, CodeFormat]] = {
     "ScaleByAdamState": dict(mu=FIRST, nu=SECOND),
     "ScaleByAdaDeltaState": dict(e_g=SECOND, e_x=SECOND),
     "ScaleByAdanState": dict(m=FIRST, v=FIRST, n=SECOND),
@@ -128,12 +128,12 @@ def _twice(
     return result, result
 
 
-def _formats(node: Any) -> dict[str, Format]:
+def _formats(node: Any) -> dict[str, CodeFormat]:
     kind = type(node)
     return _MOMENTS.get(kind.__name__, {}) if kind.__module__.startswith("optax.") else {}
 
 
-def _moments(state: optax.OptState) -> list[tuple[Any, Format]]:
+def _moments(state: optax.OptState) -> list[tuple[Any, CodeFormat]]:
     """Each moment in `state`, packed or not, with its format."""
     nodes = jax.tree.leaves(state, is_leaf=lambda node: bool(_formats(node)))
     return [(getattr(node, name), form) for node in nodes for name, form in _formats(node).items()]
@@ -150,7 +150,7 @@ def _with_moments(state: optax.OptState, moments: Iterable[Any]) -> optax.OptSta
     return jax.tree.map(replace, state, is_leaf=lambda node: bool(_formats(node)))
 
 
-def _pack(moment: optax.Params, form: Format) -> PackedMoment:
+def _pack(moment: optax.Params, form: CodeFormat) -> PackedMoment:
     def pack(x: jax.Array) -> tuple[jax.Array, jax.Array | optax.MaskedNode]:
         fits_float32 = x.dtype in (jnp.float32, *_HALVES)
         return codes.pack(x, form) if fits_float32 and x.size >= _SMALLEST else (x, _HOLE)
@@ -160,13 +160,17 @@ def _pack(moment: optax.Params, form: Format) -> PackedMoment:
     return PackedMoment(packed, annotations.fit_to_blocks(scales, packed))
 
 
-def _unpack(packed: PackedMoment, form: Format) -> optax.Params:
+def _unpack(packed: PackedMoment, form: CodeFormat) -> optax.Params:
     scales, unpack = _by_path(packed.scales), codes.unpack if form.is_rounded else codes.unrounded
     return _replace(packed.codes, scales, lambda path, x: unpack(x, scales[path]))
 
 
 def _repack(
-    old: PackedMoment, form: Format, preview: optax.Params, moment: optax.Params, seed: jax.Array
+    old: PackedMoment,
+    form: CodeFormat,
+    preview: optax.Params,
+    moment: optax.Params,
+    seed: jax.Array,
 ) -> PackedMoment:
     """An array whose gradient was `None` is missing from `moment`, and stays as it was."""
     if not form.is_rounded:
@@ -213,7 +217,7 @@ def _check_dtypes(state: EightBitState) -> None:
 
 
 def _check_not_whitened(step: jax.stages.Traced, state: optax.OptState) -> None:
-    def mark(packed: PackedMoment, form: Format) -> PackedMoment:
+    def mark(packed: PackedMoment, form: CodeFormat) -> PackedMoment:
         scaled = _by_path(packed.scales) if form.is_rounded else {}
         return packed._replace(codes=_replace(packed.codes, scaled, lambda *_: Ellipsis))
 

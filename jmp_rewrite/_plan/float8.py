@@ -6,7 +6,7 @@ from jmp_rewrite._ir.graph import Node, Value
 from jmp_rewrite._ir.ops import Family
 from jmp_rewrite._ir.outcomes import Pattern
 from jmp_rewrite._ir.reasons import Reason
-from jmp_rewrite._plan.facts import Analysis
+from jmp_rewrite._plan.analysis import Analysis
 from jmp_rewrite._plan.uses import Use
 
 CHOSEN = (Reason.FLOAT8, Reason.FORCE_FLOAT8)

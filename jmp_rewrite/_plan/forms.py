@@ -1,17 +1,17 @@
-"""What an op does in its place, however it is spelled. All other rules read this, not its name."""
+"""Classifies an op by its role, such as a gate or a residual sum, from its operands' facts.
+
+`x * x`, `x**2` and `vecdot(x, x)` all get one form, so the other rules need not know spellings.
+"""
 
 import enum
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from jmp_rewrite._ir import products, spellings
 from jmp_rewrite._ir.graph import Node
 from jmp_rewrite._ir.ops import Family
-from jmp_rewrite._plan import terms
+from jmp_rewrite._plan import term_rules
+from jmp_rewrite._plan.facts import Fact
 from jmp_rewrite._plan.terms import Term
-
-if TYPE_CHECKING:
-    from jmp_rewrite._plan.facts import Fact
 
 
 class Form(enum.IntEnum):
@@ -42,7 +42,7 @@ _BY_FAMILY = {
 }
 
 
-def form_of(node: Node, operands: Sequence["Fact"], full_size: Sequence["Fact"]) -> Form:
+def form_of(node: Node, operands: Sequence[Fact], full_size: Sequence[Fact]) -> Form:
     family = node.op.family
     if family is Family.PRODUCT:
         return _of_product(node, *operands[:2])
@@ -62,15 +62,15 @@ def form_of(node: Node, operands: Sequence["Fact"], full_size: Sequence["Fact"])
     return _BY_FAMILY.get(family, Form.OPAQUE)
 
 
-def is_square(node: Node, operands: Sequence["Fact"]) -> bool:
+def is_square(node: Node, operands: Sequence[Fact]) -> bool:
     if node.name == "mul":
         return node.inputs[0].shape == node.inputs[1].shape and _are_multiples(operands)
     return spellings.exponent(node) == 2
 
 
-def _of_sum(node: Node, operands: Sequence["Fact"], full_size: Sequence["Fact"]) -> Form:
+def _of_sum(node: Node, operands: Sequence[Fact], full_size: Sequence[Fact]) -> Form:
     if len(full_size) < 2:
-        return Form.COMPLEMENT if terms.is_complement(node, operands) else Form.LINEAR
+        return Form.COMPLEMENT if term_rules.is_complement(node, operands) else Form.LINEAR
     if _share_a_source(full_size):
         return Form.LINEAR if _are_multiples(full_size) else Form.BLEND
     lhs, rhs = full_size
@@ -78,7 +78,7 @@ def _of_sum(node: Node, operands: Sequence["Fact"], full_size: Sequence["Fact"])
     return Form.STREAM if extends else Form.JOIN
 
 
-def _of_product(node: Node, lhs: "Fact", rhs: "Fact") -> Form:
+def _of_product(node: Node, lhs: Fact, rhs: Fact) -> Form:
     if node.name != "dot_general":
         return Form.PRODUCT
     with_itself = lhs.original == rhs.original
@@ -99,9 +99,9 @@ def _of_product(node: Node, lhs: "Fact", rhs: "Fact") -> Form:
     return Form.GRAM if with_itself and not is_power else Form.PRODUCT
 
 
-def _share_a_source(facts: Sequence["Fact"]) -> bool:
+def _share_a_source(facts: Sequence[Fact]) -> bool:
     return len(facts) == 2 and facts[0].source == facts[1].source
 
 
-def _are_multiples(facts: Sequence["Fact"]) -> bool:
+def _are_multiples(facts: Sequence[Fact]) -> bool:
     return _share_a_source(facts) and facts[0].original == facts[1].original

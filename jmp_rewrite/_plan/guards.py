@@ -1,24 +1,20 @@
 """The products that stay float32: they are sensitive, and a sliver of a model's FLOPs."""
 
-from typing import TYPE_CHECKING
-
 from jmp_rewrite._ir import products
 from jmp_rewrite._ir.graph import Node
 from jmp_rewrite._ir.reasons import Reason
-from jmp_rewrite._plan import terms
+from jmp_rewrite._plan import term_rules
 from jmp_rewrite._plan.causes import Cause, Demand, Need
+from jmp_rewrite._plan.facts import Fact
 from jmp_rewrite._plan.forms import LAYERS, Form
 from jmp_rewrite._plan.terms import MATRICES, Term
-
-if TYPE_CHECKING:
-    from jmp_rewrite._plan.facts import Fact
 
 _MAX_CHOICES = 512  # More are a vocabulary.
 _MAX_HEAD_OUTPUTS = 4
 _MAX_SMALL_MATRIX = 128  # A chunk of a linear attention. Muon's matrices are larger.
 
 
-def by_operands(node: Node, form: Form, lhs: "Fact", rhs: "Fact", narrow: bool) -> Reason | None:
+def by_operands(node: Node, form: Form, lhs: Fact, rhs: Fact, narrow: bool) -> Reason | None:
     """`narrow` says that half is float16."""
     if form is Form.MIX:
         return Reason.GEOMETRY if products.contracting_axes(node)[0] else Reason.OUTER_PRODUCT
@@ -45,13 +41,13 @@ def by_operands(node: Node, form: Form, lhs: "Fact", rhs: "Fact", narrow: bool) 
     return None
 
 
-def has_codes(product: Node, lhs: "Fact", rhs: "Fact") -> bool:
+def has_codes(product: Node, lhs: Fact, rhs: Fact) -> bool:
     """Whether an operand is yet to be scaled, so that the result may be beyond float16."""
     pairs = zip(product.inputs, (lhs, rhs), strict=False)
-    return any(terms.are_codes(v) or fact.terms.has(Term.INTEGER) for v, fact in pairs)
+    return any(term_rules.are_codes(v) or fact.terms.has(Term.INTEGER) for v, fact in pairs)
 
 
-def _is_in_an_iteration(node: Node, lhs: "Fact", rhs: "Fact") -> bool:
+def _is_in_an_iteration(node: Node, lhs: Fact, rhs: Fact) -> bool:
     """As for an inverse or a root. Muon's makes a new Gram matrix at each step, which mends it."""
     if node.name != "dot_general" or not products.has_square_operands(node):
         return False

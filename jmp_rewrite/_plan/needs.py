@@ -7,8 +7,9 @@ from jmp_rewrite._ir.graph import Node, Value, size_of
 from jmp_rewrite._ir.ops import Family
 from jmp_rewrite._ir.reasons import Reason
 from jmp_rewrite._plan import differences
+from jmp_rewrite._plan.analysis import Analysis, expands
 from jmp_rewrite._plan.causes import Cause, Need
-from jmp_rewrite._plan.facts import Analysis, Origin, expands
+from jmp_rewrite._plan.facts import Origin
 from jmp_rewrite._plan.forms import LAYERS, Form
 
 _SCALES_DOWN = 0.4  # Attention's factor is below it from 8 features on. GELU's are above.

@@ -14,8 +14,9 @@ from jmp_rewrite._ir.graph import Graph, Node, Value, memoized
 from jmp_rewrite._ir.ops import Family, OpClass
 from jmp_rewrite._ir.reasons import Note, Reason
 from jmp_rewrite._plan import facts, float8, guards, uses
+from jmp_rewrite._plan.analysis import Analysis, analyze
 from jmp_rewrite._plan.causes import Demand
-from jmp_rewrite._plan.facts import Analysis, Fact, Origin, Rounded
+from jmp_rewrite._plan.facts import Fact, Origin, Rounded
 from jmp_rewrite._plan.rules import Format, Rules
 from jmp_rewrite._plan.uses import Use
 
@@ -93,7 +94,7 @@ class Plan:
 
 @memoized
 def plan(graph: Graph, context: Context) -> Plan:
-    analysis = facts.analyze(graph, context.rules, context.in_facts)
+    analysis = analyze(graph, context.rules, context.in_facts)
     planner = _Planner(analysis, context)
     steps = tuple(map(planner.step, graph.nodes))
     out_formats = tuple(map(planner.formats.get, graph.outputs))

@@ -9,7 +9,8 @@ import enum
 from jmp_rewrite._ir import spellings
 from jmp_rewrite._ir.graph import Node
 from jmp_rewrite._ir.ops import Family
-from jmp_rewrite._plan.facts import Analysis, Fact, Origin, Rounded
+from jmp_rewrite._plan.analysis import Analysis
+from jmp_rewrite._plan.facts import Fact, Origin, Rounded
 from jmp_rewrite._plan.terms import Term
 
 

@@ -10,9 +10,10 @@ from jmp_rewrite._ir import products
 from jmp_rewrite._ir.graph import Node, Value, memoized
 from jmp_rewrite._ir.ops import Family, OpClass
 from jmp_rewrite._ir.reasons import Reason
-from jmp_rewrite._plan import facts, guards, needs, recurrences, storage
+from jmp_rewrite._plan import guards, needs, recurrences, storage
+from jmp_rewrite._plan.analysis import Analysis, expands, moves_floats
 from jmp_rewrite._plan.causes import Cause, Demand, Need
-from jmp_rewrite._plan.facts import Analysis, Origin, Rounded
+from jmp_rewrite._plan.facts import Origin, Rounded
 from jmp_rewrite._plan.forms import Form
 from jmp_rewrite._plan.storage import Path
 
@@ -158,7 +159,7 @@ def moves_exactly(analysis: Analysis, node: Node) -> bool:
 
 def may_repeat(node: Node) -> bool:
     if node.name == "broadcast_in_dim":
-        return facts.expands(node)
+        return expands(node)
     return node.op.repeats_elements and not node.params.get("unique_indices", False)
 
 
@@ -171,7 +172,7 @@ def _is_a_layer(node: Node) -> bool:
 
 def _why_kept(analysis: Analysis, node: Node, result: Use) -> Reason | None:
     if node.is_product and analysis.rules.guards and analysis.classes[node][0] is OpClass.ALLOW:
-        moves = facts.moves_floats(node, [analysis.fact(v) for v in node.inputs])
+        moves = moves_floats(node, [analysis.fact(v) for v in node.inputs])
         form = analysis.forms[node]
         return guards.by_readers(node, form, moves, result.need, result.only_products)
     return None

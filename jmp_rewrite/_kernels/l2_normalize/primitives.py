@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching
+from jax.interpreters import ad
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jmp_rewrite import _compat
+from jmp_rewrite import _compat, _primitives
 from jmp_rewrite._kernels import lowering
 from jmp_rewrite._kernels.l2_normalize import dispatch, maths
 
@@ -84,10 +84,12 @@ def _sharding_rule(avals: Any, **_: Any) -> str:
 
 
 def _primitive(name: str) -> Primitive:
-    primitive = Primitive(name)
-    primitive.def_abstract_eval(_abstract_eval)
-    ad.primitive_jvps[primitive] = functools.partial(_jvp, primitive)
-    batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
+    primitive: Primitive = _primitives.define(
+        name,
+        abstract_eval=_abstract_eval,
+        jvp=lambda *args, **params: _jvp(primitive, *args, **params),
+        batch=lambda *args, **params: _batch(primitive, *args, **params),
+    )
     lowering.define(
         primitive,
         through_xla=through_xla,
