@@ -4,9 +4,8 @@ A forward overflow can only be kept in float32. After that a loss scale costs no
 it leaves is blamed on roundings, which cost FLOPs to keep.
 """
 
-import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -14,9 +13,9 @@ import jax.numpy as jnp
 from jmp_rewrite._inspection import iterations
 from jmp_rewrite._inspection.errors import all_finite
 from jmp_rewrite._inspection.probe import Pass
-from jmp_rewrite._inspection.program import keeping
 from jmp_rewrite._inspection.ranges import Range
-from jmp_rewrite._inspection.trial import Trial, progress
+from jmp_rewrite._inspection.search import Blame, keep_out_of_range, paths_of
+from jmp_rewrite._inspection.trial import Trial
 from jmp_rewrite._loss_scaling import DynamicLossScale
 
 _DEFAULTS = DynamicLossScale()
@@ -25,7 +24,7 @@ _LARGE_ERROR = 4  # In units of the half dtype's epsilon. Ordinary layers stay b
 # The most of the error that a remedy may leave, if it is free and if it is not.
 _LEFT_BY_A_SCALE, _LEFT_BY_FLOAT32 = 0.75, 0.5
 _CLEAR_GAIN = 0.25
-_MAX_ROUNDS = 3  # Keeping an op changes the plan, which may then store another value that is large.
+_OVER_ITS_SHARE = 1.1  # Of the error. Only a group of ops that causes more can hold a culprit.
 _MAX_LISTED = 6
 
 
@@ -36,7 +35,7 @@ class Remedy(NamedTuple):
 
 
 def advise(trial: Trial) -> Remedy:
-    if not all_finite(trial.expected):
+    if not all_finite(trial.batches[0].expected):
         return Remedy((), None, "The outputs are not finite in float32 either: mend that first.")
     repair = _Repair(trial)
     repair.keep_overflows()
@@ -52,22 +51,22 @@ class _Repair:
 
     def __init__(self, trial: Trial) -> None:
         self.trial, self.error = trial, trial.error()
-        self.entries: tuple[str, ...] = ()
+        self._given = len(trial.policy.keep_float32)
         self.factor = 1.0  # On the function's own loss scale.
         self.loss_scale: float | None = None
         self.sentences: list[str] = []
         epsilons = (float(jnp.finfo(r.rounding.dtype).eps) for r in trial.ranges)
         self.large_error = _LARGE_ERROR * max(epsilons, default=math.inf)
 
+    @property
+    def entries(self) -> tuple[str, ...]:
+        return self.trial.policy.keep_float32[self._given :]
+
     def keep_overflows(self) -> None:
         ranges = self.trial.ranges
-        for _ in range(_MAX_ROUNDS):
-            overflows = (r for r in self.trial.ranges if r.headroom < 1 and not r.rounding.scaled)
-            if not (paths := [path for path in _paths(overflows) if path not in self.entries]):
-                break
-            self._adopt(paths, *self._try_keeping(paths))
-            if self.error <= self.large_error:
-                break
+        overflows = lambda measured: measured.headroom < 1 and not measured.rounding.scaled
+        self.trial = keep_out_of_range(self.trial, overflows, self.large_error)
+        self.error = self.trial.error()
         if not self.entries:
             if all(r.headroom >= 1 for r in ranges):
                 self.sentences.append("Nothing overflows.")
@@ -100,7 +99,7 @@ class _Repair:
 
         before, default_fits = self.error, own is None and largest > _DEFAULTS.initial
         for scale in [_DEFAULTS.initial] * default_fits + [largest]:
-            progress(f"trying a loss scale of {_power(scale)}")
+            self.trial.progress(f"trying a loss scale of {_power(scale)}")
             if scale != own and self._is_a_gain(error := self.trial.error(scale / (own or 1))):
                 self.error, self.loss_scale, self.factor = error, scale, scale / (own or 1)
                 if error <= self.large_error:
@@ -130,30 +129,36 @@ class _Repair:
         if trial.policy.dtype == "float16" and out_of_range:
             self._try_bfloat16()
 
-        progress("looking for the rounding that does the harm")
-        candidates: dict[tuple[str, ...], str] = {}
-        if lossy:
-            worst = max(lossy, key=lambda r: r.rounding_error).rounding.visit
-            candidates[_paths(lossy)] = (
-                f"Values underflow, and worst at {worst.path}.\n  at {worst.source}\nMend it with"
-            )
-        if path := simulation.culprit(self.error, self.factor):
-            where = path + iterations.phrase(simulation.worst_iteration(path, self.factor))
-            candidates[path,] = (
-                f"The harm is done by rounding at {where}.\n  at {simulation.visits[path].source}\n"
-                "Put that line inside full_precision(), or mend it with"
-            )
+        blame = Blame(trial, simulation, _OVER_ITS_SHARE * self.error, self.factor)
         enough = _LEFT_BY_FLOAT32 * self.error
-        for paths in sorted(candidates, key=lambda paths: sum(simulation.flops[p] for p in paths)):
-            if simulation.error(simulation.flops.keys() - paths, loss_scale=self.factor) < enough:
-                mended, error = self._try_keeping(paths)
-                if error < enough:
-                    self._adopt(paths, mended, error)
-                    self.sentences.append(f"{candidates[paths]} {self._policy_and_result()}")
+        for target in min(self.large_error, enough), enough:
+            paths = blame.cheapest_to_keep(target)
+            if cause := self._common_cause(paths, lossy):
+                mended = trial.keeping(paths)
+                if (error := mended.error(self.factor)) < enough:
+                    self.trial, self.error = mended, error
+                    self.sentences.append(f"{cause} {self._policy_and_result()}")
                     return
         self.sentences.append(
             f"Several roundings share the error of {_number(self.error)}. If that is too much, "
             "calibrate finds the fewest ops to keep in float32."
+        )
+
+    def _common_cause(self, paths: Sequence[str], lossy: Sequence[Range]) -> str | None:
+        """What to tell the user, if it is one rounding or if they all underflow."""
+        if paths and set(paths) <= set(paths_of(lossy)):
+            kept = (r for r in lossy if r.rounding.visit.path in paths)
+            worst = max(kept, key=lambda r: r.rounding_error).rounding.visit
+            return (
+                f"Values underflow, and worst at {worst.path}.\n  at {worst.source}\nMend it with"
+            )
+        if len(paths) != 1:
+            return None
+        (path,), simulation = paths, self.trial.simulation
+        where = path + iterations.phrase(simulation.worst_iteration(path, self.factor))
+        return (
+            f"The harm is done by rounding at {where}.\n  at {simulation.visits[path].source}\n"
+            "Put that line inside full_precision(), or mend it with"
         )
 
     def _is_a_gain(self, error: float) -> bool:
@@ -166,20 +171,11 @@ class _Repair:
         return error < _LEFT_BY_A_SCALE * simulation.error(simulation.flops)
 
     def _try_bfloat16(self) -> None:
-        progress("trying bfloat16")
-        error = self.trial.under(dataclasses.replace(self.trial.policy, dtype="bfloat16")).error()
+        error = self.trial.under(dtype="bfloat16").error()
         if error < _LEFT_BY_FLOAT32 * self.error:
             self.sentences.append(
                 f"If the device has bfloat16, use that: its error is {_number(error)}."
             )
-
-    def _try_keeping(self, paths: Sequence[str]) -> tuple[Trial, float]:
-        progress(f"trying {paths[0] if len(paths) == 1 else f'{len(paths)} ops'} in float32")
-        mended = self.trial.under(keeping(self.trial.policy, paths))
-        return mended, mended.error(self.factor)
-
-    def _adopt(self, paths: Sequence[str], mended: Trial, error: float) -> None:
-        self.trial, self.error, self.entries = mended, error, (*self.entries, *paths)
 
     def _policy_and_result(self) -> str:
         listed = list(self.entries) if len(self.entries) <= _MAX_LISTED else None
@@ -188,10 +184,6 @@ class _Repair:
             f"{_number(self.error)}, with {self.trial.half_flop_fraction:.1%} of product FLOPs "
             "in half."
         )
-
-
-def _paths(ranges: Iterable[Range]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(r.rounding.visit.path for r in ranges))
 
 
 def _is_in_inner_gradient(measured: Range) -> bool:

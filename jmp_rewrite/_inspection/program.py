@@ -122,10 +122,6 @@ def check_runnable(program: Program, caller: str) -> None:
         raise TypeError(f"{caller} needs real data. Call it outside jit, grad and vmap.")
 
 
-def keeping(policy: Policy, entries: Sequence[str]) -> Policy:
-    return dataclasses.replace(policy, keep_float32=(*policy.keep_float32, *entries))
-
-
 def _is_a_model(graph: Graph) -> bool:
     """Whether it is forward code that has an `autocast` around some of its layers only."""
     located = list(paths.locate(graph))

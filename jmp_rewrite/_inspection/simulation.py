@@ -1,8 +1,7 @@
 """A program in float32, with the roundings of any set of ops switched on. It is compiled once."""
 
-import bisect
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
@@ -12,9 +11,7 @@ from jmp_rewrite._inspection.probe import Probed, Rounding, rounded
 from jmp_rewrite._inspection.walk import Visit, walk
 from jmp_rewrite._ir.graph import Graph
 
-_MAX_RELEASES = 24
 _MOST = 0.75  # Of an error. Independent errors add as squares, so this is over half of it.
-_T = TypeVar("_T")
 
 
 class Sample(NamedTuple):
@@ -61,27 +58,8 @@ class Simulation:
 
         return max(map(run, samples or self._samples))
 
-    def blame(
-        self, budget: float, progress: Callable[[int], None] = lambda done: None
-    ) -> dict[str, float]:
-        """Each op's squared error, with only it rounding. Groups within budget are not split."""
-        worst = [max(self._samples, key=lambda sample: self.error(self.flops, [sample]))]
-        blame: dict[str, float] = {}
-        groups = [list(self.flops)]
-        while groups:
-            group = groups.pop()
-            squared = min(self.error(set(group), worst), 1e100) ** 2
-            if len(group) > 1 and squared > budget * len(group) / len(self.flops):
-                groups += [group[len(group) // 2 :], group[: len(group) // 2]]
-            else:
-                blame.update(dict.fromkeys(group, squared / max(len(group), 1)))
-                progress(len(blame))
-        return blame
-
-    def culprit(self, error: float, loss_scale: float) -> str | None:
-        """The op whose rounding causes most of `error`, if one does."""
-        error_of = lambda paths: self.error(set(paths), loss_scale=loss_scale)
-        return _cause_of_most(list(self.flops), error_of, error)
+    def worst_sample(self) -> Sample:
+        return max(self._samples, key=lambda sample: self.error(self.flops, [sample]))
 
     def worst_iteration(self, path: str, loss_scale: float) -> Iteration:
         """The one in which the op's rounding does most of its harm, if there is one."""
@@ -102,18 +80,6 @@ class Simulation:
             found += (index,)
         return found
 
-    def fewest_to_keep(self, ranked: Sequence[str], target: float) -> list[str]:
-        def suffices(kept: Collection[str]) -> bool:
-            return self.error(self.flops.keys() - kept) <= target
-
-        count = bisect.bisect_left(range(len(ranked)), True, key=lambda n: suffices(ranked[:n]))
-        kept = set(ranked[:count])
-        # The last one added may have made others needless.
-        for path in sorted(ranked[:count], key=lambda path: -self.flops[path])[:_MAX_RELEASES]:
-            if suffices(kept - {path}):
-                kept.remove(path)
-        return [path for path in self.flops if path in kept]
-
 
 def _round(x: Any, rounding: Rounding, scale: Any) -> tuple[Any, None]:
     """Rounds `x` as if it were `scale` times larger, or with a scale of zero, not at all."""
@@ -126,8 +92,8 @@ def _round(x: Any, rounding: Rounding, scale: Any) -> tuple[Any, None]:
 
 
 def _cause_of_most(
-    items: Sequence[_T], error_of: Callable[[Sequence[_T]], float], error: float
-) -> _T | None:
+    items: Sequence[int], error_of: Callable[[Sequence[int]], float], error: float
+) -> int | None:
     """Bisects, and gives up as soon as neither half causes most of `error`."""
     while len(items) > 1:
         halves = items[: len(items) // 2], items[len(items) // 2 :]

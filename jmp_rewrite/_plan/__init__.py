@@ -1,6 +1,6 @@
 """From a graph to a plan: the format of each operand, result and gradient, and the reason.
 
-`facts` looks at how each value is made, and gives each op one of the `forms`. `uses` looks at who
-reads it: `needs` says which op raises which of the `causes`, whose table says which forms each
-passes. `guards` keeps some products in float32, and `plan` decides the rest.
+`analysis` goes forward, and finds the `facts` about each value and each op's role in `forms`.
+`uses` goes backward, and finds who reads each value: `needs` says which op raises which of the
+`causes`. `guards` keeps some products in float32, and `plan` decides the rest.
 """
