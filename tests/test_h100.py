@@ -87,6 +87,9 @@ def test_memory_and_traffic_against_casting_by_hand(model, temp, moved):
         h100.cost_of(steps.build(model, "grad", variant).run, *model.shapes())
         for variant in ("autocast-bf16", "by-hand")
     )
+    # A product that was lost would pass for a gain.
+    assert ours.product_dtypes["bf16"] >= 0.9 * by_hand.product_dtypes["bf16"] > 0
+    assert ours.product_dtypes.total() >= by_hand.product_dtypes.total()
     assert ours.temp_bytes <= temp * by_hand.temp_bytes
     # Where no kernel takes attention, each score is written and read with two more bytes.
     scores = model.layers * model.batch_size * model.heads * 256**2 if model is SHORT_GPT else 0

@@ -61,7 +61,7 @@ class Call(NamedTuple):
         )
 
 
-_OLD_NAMES = {
+_LOW_LEVEL_NAMES = {
     "CustomJVPTraced": "custom_jvp_call",
     "CustomVJPTraced": "custom_vjp_call",
     "RematTraced": "remat2",
@@ -71,7 +71,7 @@ _OLD_NAMES = {
 
 def name_of(eqn: JaxprEqn) -> str:
     """The primitive's name. A high-level call that a flag switches on has that of its old form."""
-    return _OLD_NAMES.get(high_level_name(eqn), eqn.primitive.name)
+    return _LOW_LEVEL_NAMES.get(high_level_name(eqn), eqn.primitive.name)
 
 
 def call_names() -> set[str]:

@@ -131,14 +131,9 @@ def distance(actual, expected):
     return max(np.linalg.norm(a - e) / max(1, np.linalg.norm(e)) for a, e in pairs)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * ("_of_" in n)) for n in TRANSFORMS]
-)
-@seeded(6)
-@given(program=programs, dtype=st.sampled_from(HALVES))
-def test_random_programs(name, program, dtype):
+def check(name, program, dtype, half):
     f = lambda a, b: build(program)(a @ b / 2, b)
-    step = jax.jit(TRANSFORMS[name](amp.autocast(dtype=dtype), f))
+    step = jax.jit(TRANSFORMS[name](half, f))
     reference = jax.jit(TRANSFORMS[name](lambda f: f, f))
     try:
         expected = reference(*ARGS)
@@ -150,8 +145,30 @@ def test_random_programs(name, program, dtype):
     # Some programs are a linear recurrence or a matrix's power, which stay float32.
     reasons = [op.reason for op in amp.explain(f, dtype=dtype)(*ARGS).ops]
     if not any(re.search("recurrence|power of", reason) for reason in reasons):
-        assert set(products(step, *ARGS)) == {dtype}
-    assert distance(as_planned(step)(*ARGS), expected) <= TOLERANCE[dtype]
+        assert set(products(step, *ARGS)) == {dtype}, "not rewritten"
+    assert distance(as_planned(step)(*ARGS), expected) <= TOLERANCE[dtype], "wrong"
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * ("_of_" in n)) for n in TRANSFORMS]
+)
+@seeded(6)
+@given(program=programs, dtype=st.sampled_from(HALVES))
+def test_random_programs(name, program, dtype):
+    check(name, program, dtype, amp.autocast(dtype=dtype))
+
+
+def with_a_larger_gradient(f):
+    half = amp.autocast(f, dtype="float16")
+    return lambda *args: 1.02 * half(*args) - 0.02 * lax.stop_gradient(half(*args))
+
+
+@pytest.mark.parametrize(
+    ("fault", "half"), [("not rewritten", lambda f: f), ("wrong", with_a_larger_gradient)]
+)
+def test_the_check_notices_a_fault(fault, half):
+    with pytest.raises(AssertionError, match=fault):
+        check("grad", [("gelu", 0), (("scan", [("residual", 1)]), 0)], "float16", half)
 
 
 @seeded(12)
