@@ -1,4 +1,4 @@
-"""How long lowering a narrow transformer's gradient takes, plain and under autocast.
+"""How long lowering a narrow transformer's gradient takes, plain, under autocast and in a budget.
 
 python -m benchmarks.trace_time
 """
@@ -7,6 +7,7 @@ import argparse
 import gc
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -50,7 +51,7 @@ def flax_program(sizes: GPT) -> Program:
     return loss, jax.eval_shape(model.init, jax.random.key(0), batch[0]), batch
 
 
-def lowering_seconds(program: Program, dtype: str | None) -> float:
+def lowering_seconds(program: Program, policy: amp.Policy | None) -> float:
     """Processor time, from empty caches, as in a script's first step."""
     loss, *args = program
 
@@ -60,7 +61,8 @@ def lowering_seconds(program: Program, dtype: str | None) -> float:
     jax.clear_caches()
     gc.collect()
     start = time.process_time()
-    jax.jit(jax.grad(amp.autocast(fresh, dtype=dtype) if dtype else fresh)).lower(*args)
+    with warnings.catch_warnings(action="ignore"):  # A shallow model may not meet the budget.
+        jax.jit(jax.grad(amp.autocast(fresh, policy=policy) if policy else fresh)).lower(*args)
     return time.process_time() - start
 
 
@@ -69,24 +71,24 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--styles", nargs="+", choices=STYLES, default=STYLES)
     parser.add_argument("--layers", nargs="+", type=int, default=[24, 240])
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
+    parser.add_argument("--budget", type=float, default=0.3, help="the memory_budget to time")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args(argv)
     if min(args.repeats, *args.layers) < 1:
         parser.error("--repeats and --layers must be positive")
 
-    lowering_seconds(program("jit", 1), args.dtype)  # Pays for imports and the backend's start.
+    policies = [None, *(amp.Policy(dtype=args.dtype, memory_budget=b) for b in (None, args.budget))]
+    lowering_seconds(program("jit", 1), policies[-1])  # Pays for imports and the backend's start.
     print(f"Processor seconds, median of {args.repeats}; JAX {jax.__version__}\n")
-    print("| blocks | layers |  plain | autocast | ratio |")
-    print("| ------ | -----: | -----: | -------: | ----: |")
+    print("| blocks | layers |  plain | autocast | ratio | with a budget | ratio |")
+    print("| ------ | -----: | -----: | -------: | ----: | ------------: | ----: |")
     for style in args.styles:
         for layers in args.layers:
             built = program(style, layers)
-            pairs = [
-                (lowering_seconds(built, None), lowering_seconds(built, args.dtype))
-                for _ in range(args.repeats)
-            ]
-            plain, ours = map(statistics.median, zip(*pairs, strict=True))
+            rounds = [[lowering_seconds(built, p) for p in policies] for _ in range(args.repeats)]
+            plain, ours, fitted = map(statistics.median, zip(*rounds, strict=True))
             figures = f"{plain:6.2f} | {ours:8.2f} | {ours / plain:4.2f}x"
+            figures += f" | {fitted:13.2f} | {fitted / ours:4.2f}x"
             print(f"| {style:6} | {layers:6} | {figures} |", flush=True)
 
 

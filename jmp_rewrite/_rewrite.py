@@ -80,8 +80,8 @@ def rewrite(traced: Traced, policy: Policy) -> Rewrite:
     warnings += _warnings.about_float8(planned)
     if policy.memory_budget is None or policy.memory_budget == 1:
         return Rewrite(planned, plain, dtypes, warnings)
-    tiled = None if policy.tile_bytes else lambda tile_bytes: plan(*fused(tile_bytes))
-    budget = _budget.Budget(policy.memory_budget, planned, tiled, may_have_a_rule)
+    with_tiles = None if policy.tile_bytes else fused
+    budget = _budget.Budget(policy.memory_budget, planned, with_tiles, may_have_a_rule)
     return Rewrite(planned, plain, dtypes, warnings + _budget.about_gradients(graph), budget)
 
 

@@ -13,7 +13,7 @@ from scipy.sparse import csgraph, csr_array
 
 from jmp_rewrite import _cost
 from jmp_rewrite._backward.derive import Derivative
-from jmp_rewrite._ir.graph import Node, Value, live, needed_for
+from jmp_rewrite._ir.graph import Graph, Node, Value, live, needed_for
 from jmp_rewrite._ir.ops import Cost
 
 # Bytes of traffic that holding one byte is worth. Above 2, an activation that a product reads is
@@ -41,8 +41,8 @@ def choose_saved(derivative: Derivative) -> list[Value]:
     if not (wanted := list(dict.fromkeys(reads))):
         return []
     forward = live(derivative.nodes, derivative.outputs)
-    operands = {_cost.viewed(v) for n in linear if _cost.reads_from_memory(n) for v in n.inputs}
-    in_memory = _cost.written(forward, derivative.outputs)
+    operands = {_cost.buffer_of(v) for n in linear if _cost.reads_from_memory(n) for v in n.inputs}
+    in_memory = _cost.stored(Graph(derivative.inputs, forward, derivative.outputs))
     costs = _costs(wanted, in_memory, operands, {v for v in derivative.outputs if v.is_half})
     saved = _minimum_cut(costs, wanted)
 
@@ -66,7 +66,7 @@ def _costs(
     def saving(v: Value) -> float:
         if v.node is None or v in held:  # The caller or a later product holds it anyway.
             return v.bytes
-        return v.bytes * (_TRAFFIC_PER_BYTE_HELD + (1 if _cost.viewed(v) in in_memory else 2))
+        return v.bytes * (_TRAFFIC_PER_BYTE_HELD + (1 if _cost.buffer_of(v) in in_memory else 2))
 
     costs = {v: _Cost(saving(v)) for v in wanted}
     sources: dict[Value, list[Value]] = {}  # The tensors that a kernel making it would read.
@@ -83,7 +83,7 @@ def _costs(
             recomputing = _TRAFFIC_PER_FUSED_BYTE * v.bytes
             if v in operands:  # Written again, then read by the product.
                 recomputing += 2 * v.bytes + sum(source.bytes for source in read)
-            elif (v in in_memory and node.op.cost is not Cost.VIEW) or not _cost.fuses(node):
+            elif (v in in_memory and not _cost.is_a_view(node)) or not _cost.fuses(node):
                 recomputing += sum(source.bytes for source in read)
             costs[v] = _Cost(saving(v), recomputing)
     return costs

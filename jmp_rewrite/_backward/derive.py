@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import primitives
 
-from jmp_rewrite._backward import pieces
+from jmp_rewrite._backward import by_jax
 from jmp_rewrite._ir.graph import FLOAT32, Builder, Function, Graph, Node, Value
 from jmp_rewrite._ir.reasons import Note, Reason
 from jmp_rewrite._kernels.products import half_product_p
@@ -104,7 +104,7 @@ class _Deriver:
     def _by_jax(
         self, node: Node, operands: Sequence[Value], tangents: Sequence[Value | None]
     ) -> None:
-        piece = pieces.jvp(node, tuple(t is not None for t in tangents))
+        piece = by_jax.jvp(node, tuple(t is not None for t in tangents))
 
         def visit(inner: Node, inputs: Sequence[Value]) -> Sequence[Value]:
             results = self.builder.copy(inner, inputs, site=node.site, note=node.note)
@@ -196,7 +196,8 @@ def _follows_a_norm(deriver: _Deriver, value: Value) -> bool:
 def _softmax_tangent(y: Any, tangent: Any, *, axes: tuple[int, ...]) -> Sequence[Any]:
     def pull_back(cotangent: Any) -> Any:
         weighted = y * cotangent
-        # This is the total, in the one shape that XLA fuses with a reduction: `a - sum(a)`.
+        # The result is `y * (cotangent - sum(y * cotangent))`. XLA fuses a sum along rows with its
+        # neighbors only in the shape `a - sum(a)`, so the sum is written `a - (a - sum(a))`.
         total = weighted - (weighted - weighted.sum(axes, keepdims=True))
         return weighted - y * total
 
@@ -220,8 +221,8 @@ def _of_softmax(deriver: _Deriver, node: Node, operands: list[Value], tangents: 
     return y if node.weighs_values else result, tangent
 
 
-_FAINT = 2.0**-63  # Half of bfloat16's range down, and far below the rounding of any sum.
-_NEVER_ZERO = Function("select_n", lambda x: [jnp.where(jnp.abs(x) < _FAINT, _FAINT, x)])
+_TINY = 2.0**-63  # Half of bfloat16's range down, and far below the rounding of any sum.
+_NEVER_ZERO = Function("select_n", lambda x: [jnp.where(jnp.abs(x) < _TINY, _TINY, x)])
 _QUOTIENT = Function("div", lambda x, y: [x / y])
 _PRODUCT = Function("mul", lambda x, y: [x * y])
 
@@ -229,13 +230,13 @@ _PRODUCT = Function("mul", lambda x, y: [x * y])
 def _of_softmax_with_dropout(
     deriver: _Deriver, node: Node, operands: list[Value], tangents: list[Any]
 ) -> _Own:
-    """A dropped weight is made faint, not zero, so that the product's operand also holds `y`."""
+    """A dropped weight is made tiny, not zero, so that the product's operand also holds `y`."""
     (scores, factor), aval = operands, node.outputs[0].aval
-    faint = deriver.add(node, _NEVER_ZERO, [factor], aval)
-    (result,) = deriver.copy(node, [scores, faint])
+    nonzero = deriver.add(node, _NEVER_ZERO, [factor], aval)
+    (result,) = deriver.copy(node, [scores, nonzero])
     half = deriver.half_copy(node, result)
     saved = deriver.builder.cast(half, FLOAT32, node.site, node.note) if half else result
-    y = deriver.add(node, _QUOTIENT, [saved, faint], aval)
+    y = deriver.add(node, _QUOTIENT, [saved, nonzero], aval)
     tangent = deriver.add(node, _SOFTMAX_TANGENT, [y, tangents[0]], aval, axes=node.params["axes"])
     return result, deriver.add(node, _PRODUCT, [tangent, factor], aval)
 

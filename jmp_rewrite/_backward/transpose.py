@@ -6,7 +6,7 @@ from typing import Any
 from jax.extend.core import primitives
 
 from jmp_rewrite import _cost
-from jmp_rewrite._backward import pieces, pinning
+from jmp_rewrite._backward import by_jax, pinning
 from jmp_rewrite._compat import Aval
 from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, dependents, needed_for
 from jmp_rewrite._ir.reasons import Note, Reason
@@ -66,7 +66,7 @@ class _Transposer:
         if node.primitive is half_product_p:
             node, cotangents = self._with_half_cotangent(node, *cotangents)
         linear = tuple(v in self.linear for v in node.inputs)
-        piece = pieces.transpose(node, linear, tuple(ct and ct.aval for ct in cotangents))
+        piece = by_jax.transpose(node, linear, tuple(ct and ct.aval for ct in cotangents))
         known = [v for v in node.inputs if v not in self.linear]
         wanted = [v for v, p in zip(known, piece.inputs, strict=False) if piece.readers[p]]
         given: Sequence[Value] = [ct for ct in cotangents if ct]

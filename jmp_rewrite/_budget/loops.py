@@ -1,4 +1,4 @@
-"""The choices for a `scan`: its body's, in all iterations or in the first ones, and nested."""
+"""The schedules for a `scan`: its body's, in all iterations or in the first ones, and nested."""
 
 import dataclasses
 import functools
@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jmp_rewrite._budget import pieces
-from jmp_rewrite._budget.choices import MAX_DEPTH, NOTHING, Choice, best_of
+from jmp_rewrite import _cost
+from jmp_rewrite._budget import pieces, profiles
 from jmp_rewrite._budget.profiles import Role, Traits
+from jmp_rewrite._budget.schedules import END, MAX_DEPTH, Schedule, frontier
 from jmp_rewrite._compat import Call, NewBody
 from jmp_rewrite._plan.plan import Plan, Step
 
@@ -24,7 +25,7 @@ class _Run(NamedTuple):
     """Iterations in a row that are treated alike."""
 
     length: int
-    body: Choice
+    body: Schedule
     group: int = 0  # If not zero, so many at a time are recomputed as one.
 
 
@@ -44,20 +45,20 @@ def traits(step: Step, body: Traits) -> Traits:
     """Each iteration's results are needed, and what it saves is stacked apart from them."""
     carried = _call_of(step).carried
     return body._replace(
-        unsaved=0,
+        not_rerun=0,
         holds_inputs=tuple(i not in carried for i in range(len(step.node.inputs))),
         holds_outputs=(False,) * len(step.node.outputs),
     )
 
 
-def choices(
+def schedules(
     plan: Plan,
     step: Step,
     operands: Sequence[Role],
-    bodies: Sequence[Choice],
+    bodies: Sequence[Schedule],
     body_traits: Traits,
-    body_with: Callable[[Choice], Plan],
-) -> list[Choice]:
+    body_with: Callable[[Schedule], Plan],
+) -> list[Schedule]:
     """The first recomputes nothing."""
     node, call = step.node, _call_of(step)
     length, stacked = call.repeats, len(call.summed) + len(call.carried)
@@ -76,34 +77,36 @@ def choices(
         if holds
     )
 
-    def cost(run: _Run) -> Choice:
+    def cost(run: _Run) -> Schedule:
         """A loop's stacks stay whole until its backward pass ends."""
         each = run.body.saved + own_results * (not run.body.depth)
-        saved, work = run.length * each, run.length * (run.body.work + 2 * each / 3.35e12)
+        saved, seconds, copied = run.length * each, run.body.seconds, each
         meanwhile = run.body.peak - min(state, run.body.saved)  # It reads that from the stack.
         peak = saved + meanwhile
         if run.group:  # A group's operands are copied, and so are their gradients.
             saved = run.length // run.group * state
             peak = saved + run.group * (each + 2 * sliced) + meanwhile
-            work += run.length * (body_traits.forward + 4 * sliced / 3.35e12)
+            seconds, copied = seconds + body_traits.forward, copied + 2 * sliced
         if run.length < length:  # Likewise those of a part, until all the parts are done.
             saved += run.length * sliced
             peak += (run.length + length) * sliced
-            work += 4 * run.length * sliced / 3.35e12
-        return Choice(saved, peak, work, run.body.worst, run.body.depth + bool(run.group))
+            copied += 2 * sliced
+        seconds = run.length * (seconds + _cost.seconds_to_move(2 * copied, profiles.gpu_of(plan)))
+        return Schedule(saved, peak, seconds, run.body.bottleneck, run.body.depth + bool(run.group))
 
-    def choice(runs: Sequence[_Run]) -> Choice:
-        total = functools.reduce(Choice.then, map(cost, runs)).holding(held, 2 * held + results)
+    def in_runs(runs: Sequence[_Run]) -> Schedule:
+        total = functools.reduce(Schedule.then, map(cost, runs)).holding(held, 2 * held + results)
         return total._replace(makers=(lambda: [_with_runs(step, runs, body_with)],))
 
-    plain = choice([_Run(length, bodies[0])])
-    found = list(map(choice, _schedules(length, bodies, body_traits.repeatable)))
-    return [plain, *(c for c in best_of([([plain, *found], [NOTHING])], False) if c.depth)]
+    plain = in_runs([_Run(length, bodies[0])])
+    found = [plain, *map(in_runs, _splits(length, bodies, body_traits.repeatable))]
+    best = frontier([(schedule, END) for schedule in found], only_peak=False)
+    return [plain, *(schedule for schedule in best.schedules() if schedule.depth)]
 
 
-def _schedules(length: int, bodies: Sequence[Choice], repeatable: bool) -> list[list[_Run]]:
+def _splits(length: int, bodies: Sequence[Schedule], repeatable: bool) -> list[list[_Run]]:
     shallow = [body for body in bodies if body.depth < MAX_DEPTH]
-    plain, least = bodies[0], min(shallow, key=lambda body: (body.saved, body.work))
+    plain, least = bodies[0], min(shallow, key=lambda body: (body.saved, body.seconds))
     found = [[_Run(length, body)] for body in bodies[1:]]
     for first in range(1, length, math.ceil(length / _MOST_SPLITS) or 1):
         found += [
@@ -126,7 +129,7 @@ def _call_of(step: Step) -> Call:
     return step.node.call
 
 
-def _with_runs(step: Step, runs: Sequence[_Run], body_with: Callable[[Choice], Plan]) -> Step:
+def _with_runs(step: Step, runs: Sequence[_Run], body_with: Callable[[Schedule], Plan]) -> Step:
     bodies, call = tuple(body_with(run.body) for run in runs), _call_of(step)
     if len(runs) > 1 or runs[0].group:
         shape = [(run.length, run.group) for run in runs]

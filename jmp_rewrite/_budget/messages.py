@@ -1,13 +1,13 @@
 """What a user is told when a budget does less than they asked."""
 
 from jmp_rewrite._budget import pieces
-from jmp_rewrite._budget.choices import Choice
+from jmp_rewrite._budget.schedules import Schedule
 from jmp_rewrite._ir import paths
 from jmp_rewrite._ir.graph import Graph, Node, dependents
 
 
-def unmet(budget: float, whole: int, least: Choice, graph: Graph) -> str:
-    site, own = least.worst
+def unmet(budget: float, whole: int, least: Schedule, graph: Graph) -> str:
+    site, own = least.bottleneck
     where = f"the layer at {site.path}" if site else "one layer"
     once = {n.name for n in graph.walk() if not n.call and not pieces.is_repeatable(n)}
     return (

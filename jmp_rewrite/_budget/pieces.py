@@ -16,7 +16,7 @@ from jmp_rewrite._plan.plan import Plan, Step
 from jmp_rewrite._plan.rules import Format
 
 _PRODUCTS_IN_A_LAYER = 8  # How far to each side of a cut a better one is looked for.
-_NEARLY_AS_LITTLE = 1.1
+_SIZE_TOLERANCE = 1.1  # So that a norm's statistics do not decide between two cuts.
 _SLICES = frozenset(["slice", "split", "unstack", "squeeze", "reshape", "transpose"])
 # They declare no effect, but a second run would be seen.
 _RUN_ONCE = frozenset(["pure_callback", "rng_uniform"])
@@ -33,11 +33,11 @@ class Piece(NamedTuple):
 
 @memoized
 def split(plan: Plan) -> list[Piece]:
-    """A step that cannot be repeated, or that has choices inside, is a piece of its own."""
+    """A step that cannot be repeated, or that has schedules inside, is a piece of its own."""
     used = set(live(plan.graph.nodes, plan.graph.outputs))
     steps = [step for step in plan.steps if step.node in used]
     alone = [i for i, step in enumerate(steps) if _stands_alone(step)]
-    cuts = sorted({0, len(steps), *_narrows(plan, steps), *alone, *(i + 1 for i in alone)})
+    cuts = sorted({0, len(steps), *_layer_boundaries(plan, steps), *alone, *(i + 1 for i in alone)})
     pieces, read_later = [], set(plan.graph.outputs)
     for start, end in reversed(list(itertools.pairwise(cuts))):
         pieces.append(piece_of(steps[start:end], read_later))
@@ -64,9 +64,8 @@ def is_repeatable(node: Node) -> bool:
         return all(is_repeatable(inner) for body in node.bodies for inner in body.nodes)
     if node.name in _OWN_CODE and node.site:
         with node.site.context.manager:
-            return not node.primitive.abstract_eval(*(v.aval for v in node.inputs), **node.params)[
-                1
-            ]
+            _, effects = node.primitive.abstract_eval(*(v.aval for v in node.inputs), **node.params)
+        return not effects
     return node.movable or node.op.collective or node.name in _NAMES_AN_AXIS
 
 
@@ -138,7 +137,7 @@ def _stands_alone(step: Step) -> bool:
     return is_entered(step) or not is_repeatable(step.node) or bool(call and not call.transposable)
 
 
-def _narrows(plan: Plan, steps: Sequence[Step]) -> list[int]:
+def _layer_boundaries(plan: Plan, steps: Sequence[Step]) -> list[int]:
     """Where least is live between two products, unless less is on both sides, as in a layer."""
     products = [i for i, step in enumerate(steps) if step.node.holds_products]
     live_bytes = _live_bytes(plan, steps)
@@ -150,11 +149,11 @@ def _narrows(plan: Plan, steps: Sequence[Step]) -> list[int]:
     sizes = [live_bytes[cut] for cut in cuts]
     returned = sum(bytes_in(plan, v) for v in plan.graph.outputs)
 
-    def is_narrow(i: int) -> bool:
+    def is_boundary(i: int) -> bool:
         sides = sizes[:i][-_PRODUCTS_IN_A_LAYER:], sizes[i + 1 :][:_PRODUCTS_IN_A_LAYER]
-        return sizes[i] <= _NEARLY_AS_LITTLE * max(min(side, default=returned) for side in sides)
+        return sizes[i] <= _SIZE_TOLERANCE * max(min(side, default=returned) for side in sides)
 
-    return [cut for i, cut in enumerate(cuts) if is_narrow(i)]
+    return [cut for i, cut in enumerate(cuts) if is_boundary(i)]
 
 
 def _live_bytes(plan: Plan, steps: Sequence[Step]) -> list[int]:

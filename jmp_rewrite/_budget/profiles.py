@@ -11,6 +11,7 @@ from jmp_rewrite import _compat
 from jmp_rewrite._budget import pieces
 from jmp_rewrite._compat import Kind
 from jmp_rewrite._cost import Span, buffer_of, timeline
+from jmp_rewrite._devices import Gpu
 from jmp_rewrite._emit.program import emit
 from jmp_rewrite._ir import build, interpreter, marks
 from jmp_rewrite._ir.graph import Graph, Node, Value, dependents, live, memoized, needed_for
@@ -26,10 +27,10 @@ class Role(NamedTuple):
 
 
 class Traits(NamedTuple):
-    """What is true of a piece, whichever of its choices is taken."""
+    """What is true of a piece, whichever of its schedules is taken."""
 
-    forward: float  # The work of its forward pass.
-    unsaved: float  # The part of that which only makes results, and is not run again.
+    forward: float  # The seconds of its forward pass.
+    not_rerun: float  # The part of those that only makes results, which a checkpoint skips.
     holds_inputs: tuple[bool, ...]  # For the backward pass, if nothing is recomputed.
     holds_outputs: tuple[bool, ...]
     repeatable: bool
@@ -38,8 +39,12 @@ class Traits(NamedTuple):
 class Profile(NamedTuple):
     saved: int  # Without its outputs, which their readers may save too.
     peak: int
-    work: float
+    seconds: float
     traits: Traits
+
+
+def gpu_of(plan: Plan) -> Gpu:
+    return plan.rules.fusing.device.model
 
 
 def roles_in(plan: Plan, of_inputs: Sequence[Role]) -> dict[Value, Role]:
@@ -133,7 +138,7 @@ def _gradient(plan: Plan, moving: Sequence[bool]) -> Graph:
 
 
 def _measured(plan: Plan, roles: Sequence[Role], gradient: Graph) -> Profile:
-    line = timeline(gradient)
+    line = timeline(gradient, gpu_of(plan))
     graph, spans, results = line.graph, dict(line.spans), len(plan.graph.outputs)
     inputs, cotangents = graph.inputs[: len(roles)], graph.inputs[len(roles) : -1]
     turn = graph.nodes.index(graph.outputs[0].node)
@@ -155,13 +160,13 @@ def _measured(plan: Plan, roles: Sequence[Role], gradient: Graph) -> Profile:
     varying = _varying(graph.nodes, inputs, roles)
     own = (held & varying & spans.keys()) - (set(outputs) - set(inputs))
 
-    forward = dict(zip(graph.nodes[:turn], line.work, strict=False))
+    forward = dict(zip(graph.nodes[:turn], line.seconds, strict=False))
     again = set(needed_for(held))
     traits = Traits(
         forward=sum(forward.values()),
-        unsaved=sum(work for node, work in forward.items() if node not in again),
+        not_rerun=sum(seconds for node, seconds in forward.items() if node not in again),
         holds_inputs=tuple(v in held for v in inputs),
         holds_outputs=tuple(v in held and v not in inputs for v in outputs),
         repeatable=all(map(pieces.is_repeatable, graph.nodes)),
     )
-    return Profile(sum(v.bytes for v in own), line.peak(spans), sum(line.work), traits)
+    return Profile(sum(v.bytes for v in own), line.peak(spans), sum(line.seconds), traits)

@@ -20,7 +20,7 @@ from jmp_rewrite._warn_once import warn_once
 class Budget:
     share: float
     planned: Plan  # Without the budget.
-    tiled: search.Tiled | None  # `None` if the user chose the tiles.
+    fused: search.Fused | None  # `None` if the user chose the tiles.
     can_wait: bool  # Whether the function may have a custom rule. Otherwise every input may move.
     _plans: dict[tuple[bool, ...], Plan] = dataclasses.field(default_factory=dict)
     _warned: set[str] = dataclasses.field(default_factory=set)
@@ -41,7 +41,7 @@ class Budget:
 
     def _fitted(self, moving: tuple[bool, ...]) -> Plan:
         if moving not in self._plans:
-            self._plans[moving], warning = search.fit(self.planned, self.share, moving, self.tiled)
+            self._plans[moving], warning = search.fit(self.planned, self.share, moving, self.fused)
             if warning:
                 warn_once(warning, self._warned)
         return self._plans[moving]

@@ -1,21 +1,22 @@
-"""Takes the cheapest choice that meets a budget, over all sizes of tile."""
+"""Takes the fastest schedule that meets a budget, over all sizes of tile."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from jmp_rewrite._budget import messages, pieces, profiles
-from jmp_rewrite._budget.chain import Menus
-from jmp_rewrite._budget.choices import Choice
+from jmp_rewrite._budget import chain, messages, pieces
 from jmp_rewrite._budget.profiles import Role
+from jmp_rewrite._budget.schedules import Schedule
 from jmp_rewrite._ir.graph import Graph
-from jmp_rewrite._plan.plan import Plan
+from jmp_rewrite._plan.plan import Context, Plan, plan
 
 _MARGIN = 0.97  # For the estimate's error.
 _NEARLY_THE_LEAST = 1.02  # The last bytes can cost a whole forward pass.
-_FEWEST_TILES = 4
-_SMALLEST_TILE = 1 / 16  # Of the least peak so far. Smaller ones could only add traffic.
+# Tiles, as shares of the least peak so far. Below the first, they are tried only if nothing fits.
+# Below the second, even the several arrays that a tile needs no longer show in the peak.
+_SMALL_TILE, _SMALLEST_TILE = 1 / 16, 1 / 256
+_FEWEST_TILE_BYTES = 2**16  # Saving less is not worth planning the function again.
 
-Tiled = Callable[[int], Plan]  # Plans the function again, with a size of tile.
+Fused = Callable[[int], tuple[Graph, Context]]  # Fuses the function again, with a size of tile.
 
 
 class Fitted(NamedTuple):
@@ -23,52 +24,58 @@ class Fitted(NamedTuple):
     warning: str | None
 
 
-def fit(planned: Plan, share: float, moving: Sequence[bool], tiled: Tiled | None) -> Fitted:
-    """For the gradient of the `moving` inputs.
+class _Candidates:
+    """The schedules found so far, each with its plan."""
 
-    The choices do not depend on the share, so a lower one never gets a higher peak.
-    """
-    menus, roles = Menus(), [Role(counted=False, moves=moves) for moves in moving]
-    choices = menus.of_function(planned, roles).choices
-    found = [(choice, planned) for choice in choices]
-    # Cut as a whole, a backward pass may save less than its pieces do.
-    as_a_whole = profiles.of_gradient(planned, roles)
-    whole = min(choices[0].peak, as_a_whole.peak if as_a_whole else choices[0].peak)
-    wanted = _MARGIN * share * whole
+    def __init__(self) -> None:
+        self._found: list[tuple[Schedule, Plan]] = []
+        self.least = float("inf")  # The lowest peak that is worth its time. It never rises.
 
-    def least() -> int:
-        return min(choice.peak for choice, _ in found)
+    def add(self, schedules: Sequence[Schedule], planned: Plan) -> None:
+        self._found += [(schedule, planned) for schedule in schedules]
+        lowest = min(schedule.peak for schedule, _ in self._found)
+        self.least = self.fastest(min(self.least, _NEARLY_THE_LEAST * lowest))[0].peak
 
-    def cheapest(limit: float) -> tuple[Choice, Plan]:
-        fitting = (pair for pair in found if pair[0].peak <= limit)
-        return min(fitting, key=lambda pair: (pair[0].work, pair[0].peak))
+    def fastest(self, limit: float) -> tuple[Schedule, Plan]:
+        fitting = (pair for pair in self._found if pair[0].peak <= limit)
+        return min(fitting, key=lambda pair: (pair[0].seconds, pair[0].peak))
 
-    for plan in _tilings(planned, tiled, least) if tiled else ():
-        choices = menus.of_function(plan, roles).choices
-        found += [(choice, plan) for choice in choices]
-        if _NEARLY_THE_LEAST * least() <= wanted and choices[0].work >= cheapest(wanted)[0].work:
-            break  # Smaller tiles cost more still.
-    choice, plan = cheapest(max(wanted, _NEARLY_THE_LEAST * least()))
-    if choice.peak >= whole:
-        choice, plan = found[0][0]._replace(peak=whole), planned
-    is_unmet = 0 < share * whole < choice.peak
+
+def fit(planned: Plan, share: float, moving: Sequence[bool], fused: Fused | None) -> Fitted:
+    """For the gradient of the `moving` inputs. A lower share never gets a higher peak."""
+    solver, candidates = chain.Solver(), _Candidates()
+    roles = [Role(counted=False, moves=moves) for moves in moving]
+    untiled = chain.Chain(solver, planned, roles)
+    schedules, whole = untiled.solve(only_peak=True).schedules, untiled.unlimited_peak()
+    candidates.add(schedules, planned)
+    wanted, seen = _MARGIN * share * whole, [_tile_rows(planned.graph)]
+
+    def may_help(tile_bytes: int) -> bool:
+        least = candidates.least
+        if tile_bytes <= _SMALL_TILE * least:
+            return least > wanted and tile_bytes > max(_SMALLEST_TILE * least, _FEWEST_TILE_BYTES)
+        # Smaller tiles are slower than the last ones, even if nothing else is recomputed.
+        return least > wanted or only_tiled.seconds < candidates.fastest(wanted)[0].seconds
+
+    dots = (node for node in planned.graph.walk() if node.name == "dot_general")
+    tile_bytes, only_tiled = max((node.outputs[0].bytes for node in dots), default=0), schedules[0]
+    while fused and may_help(tile_bytes := tile_bytes // 2):
+        graph, context = fused(tile_bytes)
+        if (rows := _tile_rows(graph)) not in seen:
+            seen.append(rows)
+            tiled = chain.Chain(solver, plan(graph, context), roles)
+            only_tiled, *others = tiled.solve(only_peak=True).schedules
+            candidates.add([only_tiled, *others], tiled.plan)
+
+    best, chosen = candidates.fastest(max(wanted, candidates.least))
+    if best.peak >= whole:
+        best, chosen = schedules[0]._replace(peak=whole), planned
+    is_unmet = 0 < share * whole < best.peak
     return Fitted(
-        pieces.with_steps(plan, choice.steps()) if choice.depth else plan,
-        messages.unmet(share, whole, choice, plan.graph) if is_unmet else None,
+        pieces.with_steps(chosen, best.steps()) if best.depth else chosen,
+        messages.unmet(share, whole, best, chosen.graph) if is_unmet else None,
     )
 
 
-def _tilings(planned: Plan, tiled: Tiled, least: Callable[[], int]) -> Iterator[Plan]:
-    """With ever smaller tiles, for as long as they could lower the peak."""
-    dots = (node for node in planned.graph.walk() if node.name == "dot_general")
-    size = max((node.outputs[0].bytes for node in dots), default=0) // _FEWEST_TILES
-    seen = [_tiles(planned.graph)]
-    while size > _SMALLEST_TILE * least() > 0:
-        plan, size = tiled(size), size // 2
-        if (tiles := _tiles(plan.graph)) not in seen:
-            seen.append(tiles)
-            yield plan
-
-
-def _tiles(graph: Graph) -> Sequence[int]:
+def _tile_rows(graph: Graph) -> Sequence[int]:
     return [fusion.tile_rows for fusion in graph.fusions() if fusion.tile_rows]

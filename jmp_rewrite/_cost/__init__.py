@@ -5,17 +5,24 @@ multiplying them takes. The plan, the cut, the budget, kernels, float8 and `expl
 """
 
 from jmp_rewrite._cost.fusion import (
+    buffer_of,
     cost_of,
     epilogue,
     fuses,
+    is_a_view,
     reads_from_memory,
     reduces_across_rows,
-    viewed,
+    stored,
     waiting,
-    written,
 )
-from jmp_rewrite._cost.roofline import block_rows, float8_pays, flops_of, kernel_pays
-from jmp_rewrite._cost.timeline import Span, buffer_of, timeline
+from jmp_rewrite._cost.roofline import (
+    block_rows,
+    float8_pays,
+    flops_of,
+    kernel_pays,
+    seconds_to_move,
+)
+from jmp_rewrite._cost.timeline import Span, timeline
 
 __all__ = [
     "Span",
@@ -26,11 +33,12 @@ __all__ = [
     "float8_pays",
     "flops_of",
     "fuses",
+    "is_a_view",
     "kernel_pays",
     "reads_from_memory",
     "reduces_across_rows",
+    "seconds_to_move",
+    "stored",
     "timeline",
-    "viewed",
     "waiting",
-    "written",
 ]

@@ -1,17 +1,24 @@
-"""The memory model: which values XLA writes out, and which live only inside a fused kernel.
+"""Which values XLA writes to memory, and which live only inside a fused kernel.
 
 Elementwise ops merge into their readers' kernels. No kernel spans two *stages*. A library call
 ends one, and so does a reduction across rows, as in a batch norm or a group norm.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from jmp_rewrite._compat import Kind
 from jmp_rewrite._ir.graph import Graph, Node, Value
-from jmp_rewrite._ir.ops import Cost
+from jmp_rewrite._ir.ops import Cost, Family
 
 _MAX_EPILOGUE_TERMS = 2  # A bias and a side input.
+# Each result is its operand's buffer. XLA picks layouts so that a transposition moves nothing.
+_ALIASES = frozenset(["optimization_barrier", "transpose", "name", "cpu_form"])
+_PLACEMENTS = frozenset(["pvary", "sharding_constraint", "device_put"])
+_COSTLY = (Family.EXP, Family.LOG, Family.SQUASH, Family.PERIODIC)  # XLA computes these once.
+# A value is made again from sources of up to this many times its size, as with a norm's statistics.
+_MOST_SOURCE_BYTES = 1.05
 
 
 def cost_of(node: Node) -> Cost:
@@ -30,11 +37,15 @@ def reads_from_memory(node: Node) -> bool:
     return cost_of(node) is Cost.LIBRARY
 
 
-def viewed(value: Value) -> Value:
+def buffer_of(value: Value) -> Value:
     """The value whose buffer this one shares."""
-    while value.node and value.node.op.cost is Cost.VIEW:
-        value = value.node.inputs[0]
+    while (node := value.node) and is_a_view(node):
+        value = node.inputs[node.outputs.index(value)]
     return value
+
+
+def is_a_view(node: Node) -> bool:
+    return node.op.cost is Cost.VIEW or node.name in _ALIASES or node.name in _PLACEMENTS
 
 
 def reduces_across_rows(node: Node) -> bool:
@@ -80,10 +91,42 @@ def waiting(nodes: Sequence[Node]) -> set[Value]:
     return {v for v, found in read_in.items() if len(found) > 1}
 
 
-def written(nodes: Sequence[Node], outputs: Sequence[Value]) -> set[Value]:
-    """The values that running `nodes` puts in memory."""
-    values = [*outputs, *waiting(nodes)]
-    for node in nodes:
-        values += () if fuses(node) else node.outputs
-        values += node.inputs if reads_from_memory(node) else ()
-    return set(map(viewed, values))
+def stored(graph: Graph) -> set[Value]:
+    """The values that running a graph puts in memory.
+
+    They are its outputs, what library calls read, what kernels that do not fuse write, and what
+    several stages read, unless each can make it again from no more bytes.
+    """
+    stage, leaves = stages(graph.nodes), _leaves(graph)
+    found = set(map(buffer_of, graph.outputs))
+    read_in: dict[Value, set[int]] = defaultdict(set)
+    for node in reversed(graph.nodes):
+        if node.name == "optimization_barrier" or reads_from_memory(node):
+            found.update(map(buffer_of, node.inputs))
+        if is_a_view(node):
+            for result, operand in zip(node.outputs, node.inputs, strict=False):
+                read_in[operand] |= read_in[result]
+            continue
+        needed_in = set()
+        for v in node.outputs:
+            waits = len(read_in[v]) > 1 and leaves[v] == {v}
+            if waits or (not fuses(node) and graph.readers[v]):
+                found.add(v)
+            ready = max([stage[operand] for operand in node.inputs], default=0)
+            needed_in |= {ready} if v in found else read_in[v]
+        for v in node.inputs:
+            read_in[v] |= needed_in
+    return found
+
+
+def _leaves(graph: Graph) -> dict[Value, set[Value]]:
+    """For each value, the fewest bytes from which one kernel could make it again."""
+    leaves = {v: {v} for v in graph.inputs}
+    for node in graph.nodes:
+        found = {leaf for v in node.inputs for leaf in leaves.get(v, ())}
+        is_costly = not fuses(node) or node.op.family in _COSTLY
+        size = math.inf if is_costly else sum(leaf.bytes for leaf in found)
+        leaves.update(
+            {v: found if size <= _MOST_SOURCE_BYTES * v.bytes else {v} for v in node.outputs}
+        )
+    return leaves

@@ -18,8 +18,12 @@ _FEWEST_QUERIES = 16  # With fewer, as in decoding, the scores are smaller than 
 
 def seconds(node: Node, moved_bytes: int, gpu: Gpu) -> float:
     """Of one kernel. Its traffic is added to its arithmetic, so that neither is ever free."""
-    if flops := flops_of(node):
-        moved_bytes += round(flops * _operand_bytes(node) / 2 / _flops_per_byte(gpu))
+    flops = flops_of(node)
+    half_flops = flops and flops * _operand_bytes(node) / 2
+    return seconds_to_move(moved_bytes + half_flops / _flops_per_byte(gpu), gpu)
+
+
+def seconds_to_move(moved_bytes: float, gpu: Gpu) -> float:
     return moved_bytes / (gpu.terabytes_per_second * 1e12)
 
 

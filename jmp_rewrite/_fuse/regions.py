@@ -222,7 +222,8 @@ class _Search:
             return Pattern.ATTENTION
         # Experts' layers are batched too, but their weights are given, and not square with rows.
         keys = self.dot.inputs[self.found[self.dot].index(None)]
-        has_keys = self.columns == self.length or _cost.viewed(keys).node
+        is_computed = _cost.buffer_of(keys).node or keys.made_by("transpose")
+        has_keys = self.columns == self.length or is_computed
         return Pattern.ATTENTION if products.batch_axes(self.dot)[0] and has_keys else None
 
     def _reads_its_own(self, outputs: list[Value]) -> bool:

@@ -23,7 +23,7 @@ from jmp_rewrite._ir.graph import Graph, Value, memoized, pruned, size_of
 from jmp_rewrite._policy import FULL_DTYPES, Policy
 
 _BUDGETS = [n / 20 for n in range(20)]
-_USABLE = 0.9  # Of a device's memory. The rest is for the runtime, and for the estimate's error.
+_MARGIN = 0.1  # Of a device's memory: for the runtime, and for the estimate's error.
 _LAYERS = 6
 _pruned = memoized(pruned)
 
@@ -50,10 +50,11 @@ class Memory(display.Displayed):
         return self.blocks(None)
 
     def blocks(self, total_flops: int | None) -> list[str | Table]:
+        saved = min(self.saved, self.peak - self.arguments)  # XLA may store a value's parts only.
         parts = {
             **self.by_argument,
-            "saved for the backward pass": self.saved,
-            "temporaries, results and constants": self.peak - self.arguments - self.saved,
+            "saved for the backward pass": saved,
+            "temporaries, results and constants": self.peak - self.arguments - saved,
         }
         rows = [[name, in_units(size)] for name, size in parts.items() if size]
         return [
@@ -94,12 +95,11 @@ def estimate(
         for visit in visits
         if visit.site.recomputed and (flops := flops_of(visit.node))
     ]
-    arguments = by_argument.total()
     has_gradient = any(visit.site.backward for visit in visits)
     return Memory(
-        arguments=arguments,
+        arguments=by_argument.total(),
         saved=saved,
-        peak=max(_peak(graph), arguments + saved),
+        peak=_peak(graph),
         by_argument=dict(by_argument),
         recomputed=recomputed,
         advice=_advice(program, traced_with if has_gradient else None),
@@ -113,9 +113,9 @@ def _graph_of(program: Program) -> Graph:
 
 def _peak(graph: Graph) -> int:
     line = timeline(graph)
-    ends = [*line.graph.inputs, *line.graph.outputs]
-    results = sum(v.bytes for v in _fresh_results(line.graph, _donated(graph)))
-    return sum(v.bytes for v in graph.inputs) + results + line.temporaries(without=ends)
+    results = list(_fresh_results(line.graph, _donated(graph)))
+    ends = sum(v.bytes for v in (*graph.inputs, *results))
+    return ends + line.temporaries(dict.fromkeys(map(buffer_of, results)))
 
 
 def _donated(graph: Graph) -> Sequence[Value]:
@@ -171,15 +171,17 @@ def _advice(program: Program, traced_with: Callable[[Policy], Program] | None) -
         with warnings.catch_warnings(action="ignore"):  # They are not about the user's policy.
             return _on_each_device(traced_with(dataclasses.replace(policy, memory_budget=budget)))
 
-    if (least := peak_with(0.0)) > capacity:
+    usable, margin = (1 - _MARGIN) * capacity, f"{_MARGIN:.0%} left free for the runtime"
+    if (least := peak_with(0.0)) > usable:
         return (
-            f"{problem} No memory_budget fits: the least needs {in_units(least)}. Use a smaller "
-            "batch or more devices, or shrink the arguments with with_master_weights and "
-            "with_8bit_state."
+            f"{problem} No memory_budget fits with {margin}: the least needs {in_units(least)}. "
+            "Use a smaller batch or more devices, or shrink the arguments with "
+            "with_master_weights and with_8bit_state."
         )
-    budget = _BUDGETS[bisect.bisect(_BUDGETS, _USABLE * capacity, lo=1, key=peak_with) - 1]
+    budget = _BUDGETS[bisect.bisect(_BUDGETS, usable, lo=1, key=peak_with) - 1]
     return (
-        f"{problem} Policy(memory_budget={budget:g}) would fit, in {in_units(peak_with(budget))}."
+        f"{problem} With {margin}, Policy(memory_budget={budget:g}) would fit, in "
+        f"{in_units(peak_with(budget))}."
     )
 
 

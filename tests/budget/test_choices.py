@@ -24,7 +24,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jmp_rewrite._budget import profiles
-from jmp_rewrite._budget.choices import Choice, best_of
+from jmp_rewrite._budget.schedules import END, Schedule, frontier
 
 PARAMS, X = weights(12), rows()
 MODELS = {
@@ -163,12 +163,15 @@ def test_layers_that_are_alike_are_measured_once(monkeypatch):
 def test_pruning_keeps_the_cheapest_choice_for_every_peak(seed):
     rng = np.random.default_rng(seed)
 
-    def choice():
-        saved, more, work = rng.integers(1, 10_000, 3).tolist()
-        return Choice(saved, saved + more, work)
+    def schedule():
+        saved, more, seconds = rng.integers(1, 10_000, 3).tolist()
+        return Schedule(saved, saved + more, seconds)
 
-    heads, tails = ([choice() for _ in range(20)] for _ in range(2))
-    best = best_of([(heads[:8], tails), (heads[8:], tails)], is_whole=True)
-    every = list(itertools.starmap(Choice.then, itertools.product(heads, tails)))
+    heads, tails = ([schedule() for _ in range(20)] for _ in range(2))
+    rest = frontier([(tail, END) for tail in tails], only_peak=False)
+    best = list(frontier([(head, rest) for head in heads], only_peak=True).schedules())
+    every = list(itertools.starmap(Schedule.then, itertools.product(heads, tails)))
     assert len(best) < 40 and min(c.peak for c in best) == min(c.peak for c in every)
-    assert all(any(b.peak <= 1.011 * c.peak and b.work <= c.work for b in best) for c in every)
+    assert all(
+        any(b.peak <= 1.011 * c.peak and b.seconds <= c.seconds for b in best) for c in every
+    )

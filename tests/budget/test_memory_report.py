@@ -51,7 +51,8 @@ def test_only_what_reaches_memory_counts():
 def test_a_jitted_step_holds_its_results_too_unless_it_donates():
     steps = train_step(), jax.jit(train_step(), donate_argnums=(0, 1)), jax.jit(train_step())
     plain, donating, copying = (amp.explain(f)(PARAMS, STATE, rows()).memory.peak for f in steps)
-    assert plain == donating == copying - size((PARAMS, STATE))
+    results = size((PARAMS, STATE))  # Until they are made, small temporaries use their buffers.
+    assert plain == donating and 0.75 * results < copying - plain <= results
 
 
 @pytest.mark.parametrize("spelling", [unrolled, scanned])
