@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from jmp_rewrite import _compat
 from jmp_rewrite._devices import device_name
 from jmp_rewrite._ir.ops import OPS, OWN_OPS, OpClass
+from jmp_rewrite._kernels.attention import BACKENDS
 
 HALF_DTYPES = ("bfloat16", "float16")
 FULL_DTYPES = ("float32", "float64")
@@ -25,7 +26,7 @@ _DTYPE_NAMES = {
     **dict.fromkeys(["float8", "fp8"], "float8"),
     **{name: name for name in (*FULL_DTYPES, "auto")},
 }
-_ATTENTIONS = ("auto", "cudnn", "tokamax", "xla", "blocks", "off")
+_ATTENTIONS = ("auto", *BACKENDS, "blocks", "off")
 _FIELDS_ADDED = (  # By each version of the JSON format, from 1 on.
     ("dtype", "ops", "keep_float32"),
     ("guards", "attention", "tile_bytes", "force_float8", "keep_bfloat16"),

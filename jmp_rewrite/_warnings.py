@@ -1,8 +1,7 @@
 """What a rewrite did not do that the user would expect of it."""
 
-from jmp_rewrite._blocked_attention import blocked_bytes
 from jmp_rewrite._devices import has_float8_units
-from jmp_rewrite._ir.graph import Graph
+from jmp_rewrite._ir.graph import Graph, Node
 from jmp_rewrite._ir.outcomes import Pattern, Route
 from jmp_rewrite._ir.products import asked_precision
 from jmp_rewrite._ir.reasons import Reason
@@ -54,7 +53,7 @@ def about_products(planned: Plan) -> list[str]:
 
 
 def about_attention(graph: Graph, policy: Policy) -> list[str]:
-    if policy.attention != "off" and (size := blocked_bytes(graph, _LARGE_SCORES)):
+    if (size := _scores_read_by_a_gradient(graph)) >= _LARGE_SCORES:
         return [
             f"The gradient is taken inside autocast, so attention cannot be fused, and "
             f"{size / 2**30:.2f} GiB of scores go through memory. Decorate the loss and not the "
@@ -70,6 +69,21 @@ def about_attention(graph: Graph, policy: Policy) -> list[str]:
         and fusion.route is not Route.TILES
         and fusion.route_name != policy.attention
     ]
+
+
+def _scores_read_by_a_gradient(graph: Graph) -> int:
+    """The bytes of the attentions that stay as written because JAX differentiated them first."""
+    if not any(fusion.is_read_elsewhere for fusion in graph.fusions()):
+        return 0
+    cotangents = {n.outputs[0].size for n in graph.walk() if n.is_product and n.computes_cotangents}
+
+    def bytes_in(node: Node) -> int:
+        if node.call:
+            return node.call.repeats * sum(bytes_in(n) for body in node.bodies for n in body.nodes)
+        is_read = node.site and node.site.fusion and node.site.fusion.is_read_elsewhere
+        return node.outputs[0].bytes if is_read and node.outputs[0].size in cotangents else 0
+
+    return sum(map(bytes_in, graph.nodes))
 
 
 def _has_float32_product(graph: Graph) -> bool:

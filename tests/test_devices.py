@@ -6,7 +6,7 @@ from helpers import normal, products
 
 import jmp_rewrite as amp
 from jmp_rewrite._devices import Device
-from jmp_rewrite._kernels.attention.backends import BACKENDS, Problem
+from jmp_rewrite._kernels.attention.backends import BACKENDS, KernelArgs
 
 ARCHITECTURES = {
     None: "5.2 6.0 6.1 gfx803 gfx900 gfx902 gfx909 gfx90c gfx1010 gfx1013",
@@ -108,7 +108,7 @@ def test_a_device_at_hand_is_asked_for_its_memory(monkeypatch, stats, gibibytes)
     ],
 )
 def test_where_tokamax_runs(names, runs):
-    problem = Problem(*[jax.ShapeDtypeStruct((1, 128, 2, 64), "bfloat16")] * 3)
+    args = KernelArgs(*[jax.ShapeDtypeStruct((1, 128, 2, 64), "bfloat16")] * 3)
     for name in names:
-        refusal = BACKENDS["tokamax"].refusal(problem, Device.named(name)) or ""
+        refusal = BACKENDS["tokamax"].refusal(args, Device.named(name)) or ""
         assert ("this device" not in refusal) == runs, name

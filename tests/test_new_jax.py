@@ -21,7 +21,9 @@ from jax._src.interpreters import partial_eval as pe
 real_import, real_trace = builtins.__import__, getattr(pe, "trace_to_jaxpr_dynamic", None)
 
 def hiding_import(name, globals=None, locals=None, fromlist=(), level=0):
-    for_a_kernel = (globals or {}).get("__name__") == "jmp_rewrite._compat.kernels"
+    for_a_kernel = (globals or {}).get("__name__") in (
+        "jmp_rewrite._compat.kernels", "jmp_rewrite._compat.attention"
+    )
     if for_a_kernel and name.startswith("jax._src") and fromlist != ("util",):
         raise ImportError(f"{name} has no {fromlist}")
     return real_import(name, globals, locals, fromlist, level)

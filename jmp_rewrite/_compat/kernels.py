@@ -1,4 +1,4 @@
-"""Lowering a primitive to a kernel, cuDNN, and Pallas.
+"""Lowering a primitive to a kernel, and Pallas.
 
 Private names are imported where they are used, so that losing one costs only its kernel.
 """
@@ -8,7 +8,6 @@ import importlib.util
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
-from unittest import mock
 
 import jax
 from jax.extend.backend import get_default_device
@@ -17,7 +16,6 @@ from jax.interpreters.mlir import lower_fun
 from jax.sharding import AbstractMesh
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-_PRESUMED_CUDNN = 91900
 
 
 class Target(NamedTuple):
@@ -134,24 +132,6 @@ def batch_first(axis: Any, x: Any, dim: int | None) -> Any:
     from jax._src.interpreters import batching
 
     return batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis)
-
-
-def reaches_cudnn() -> bool:
-    """Whether this process has a GPU on which JAX would call cuDNN's attention."""
-    from jax._src.cudnn import fused_attention_stablehlo as cudnn
-
-    return cudnn.check_compute_capability("8.0")
-
-
-def cudnn_presumed(capability: str) -> Any:
-    """A context in which JAX traces cuDNN's attention for a GPU that it cannot ask."""
-    from jax._src.cudnn import fused_attention_stablehlo as cudnn
-
-    return mock.patch.multiple(
-        cudnn,
-        check_cudnn_version=lambda: _PRESUMED_CUDNN,
-        check_compute_capability=lambda least: float(capability) >= float(least),
-    )
 
 
 def mosaic_architecture() -> tuple[int, int]:

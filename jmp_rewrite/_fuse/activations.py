@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jmp_rewrite._fuse import precision
 from jmp_rewrite._ir.axes import moved_axes
 from jmp_rewrite._ir.graph import Builder, Function, Graph, Node, Value, pruned
 from jmp_rewrite._ir.outcomes import SoftmaxRole
@@ -26,11 +27,11 @@ RELU = Function("relu", lambda x: [jax.nn.relu(x)])
 SOFTMAX = Function("softmax", _softmax)
 
 
-class _Softmax(NamedTuple):
+class _SoftmaxParts(NamedTuple):
     operand: Value
     axes: tuple[int, ...]
     shifted: bool
-    nodes: list[Node]
+    nodes: list[Node]  # The division first.
 
 
 def recognize_call(
@@ -60,6 +61,7 @@ def recognize_softmax(graph: Graph, overridden: Set[str]) -> Graph:
         node: match
         for node in graph.nodes
         if (match := _match_softmax(graph, node))
+        and _is_private(graph, match.nodes)
         and not any(part.kept or part.name in overridden for part in match.nodes)
     }
     if not matches:
@@ -87,33 +89,39 @@ def recognize_softmax(graph: Graph, overridden: Set[str]) -> Graph:
     return Graph(graph.inputs, builder.nodes, [new.get(v, v) for v in graph.outputs])
 
 
-def _match_softmax(graph: Graph, quotient: Node) -> _Softmax | None:
-    if quotient.name != "div" or not quotient.outputs[0].is_float32:
+def ends_a_shared_softmax(graph: Graph, node: Node) -> bool:
+    """Whether it is the division of a softmax whose parts are read too, as by a backward pass."""
+    match = _match_softmax(graph, node)
+    return bool(match and not node.kept and not _is_private(graph, match.nodes))
+
+
+def _match_softmax(graph: Graph, quotient: Node) -> _SoftmaxParts | None:
+    if quotient.name != "div" or not precision.may_fuse(quotient.outputs[0]):
         return None
     exp = quotient.inputs[0].made_by("exp")
-    if not exp or len(graph.readers[exp.outputs[0]]) != 2:
-        return None
-    if not (total := _reduction_of_the_other(graph, quotient, "reduce_sum")):
+    if not exp or not (total := _reduction_of_the_other(quotient, "reduce_sum")):
         return None
     (exponent,), (axes, summing) = exp.inputs, total
     nodes, shift = [quotient, exp, *summing], exponent.made_by("sub")
-    if shift and graph.only_reader(exponent):
-        peak = _reduction_of_the_other(graph, shift, "reduce_max")
-        if peak and peak[0] == axes:
-            return _Softmax(shift.inputs[0], axes, True, [*nodes, shift, *peak[1]])
-    return _Softmax(exponent, axes, False, nodes)
+    peak = shift and _reduction_of_the_other(shift, "reduce_max")
+    if shift and peak and peak[0] == axes and _is_private(graph, [exp, shift, *peak[1]]):
+        return _SoftmaxParts(shift.inputs[0], axes, True, [*nodes, shift, *peak[1]])
+    return _SoftmaxParts(exponent, axes, False, nodes)
 
 
-def _reduction_of_the_other(
-    graph: Graph, node: Node, name: str
-) -> tuple[tuple[int, ...], list[Node]] | None:
+def _is_private(graph: Graph, nodes: Sequence[Node]) -> bool:
+    """Whether only the first of these is read by other nodes."""
+    return all(reader in nodes for node in nodes[1:] for reader in graph.readers[node.outputs[0]])
+
+
+def _reduction_of_the_other(node: Node, name: str) -> tuple[tuple[int, ...], list[Node]] | None:
     """If a node is `x ? reduce(x, axes, keepdims=True)`: the axes, and the nodes that reduce."""
     x, value = node.inputs
     if x.shape != node.outputs[0].shape or len(value.shape) != len(x.shape):
         return None
     places: Sequence[int | None] = range(len(x.shape))  # Of `value`'s axes, in `x`.
     nodes = []
-    while (step := value.node) and graph.only_reader(value) and step.name != name:
+    while (step := value.node) and step.name != name:
         nodes.append(step)
         if step.name != "slice" and (moved := moved_axes(step)) is not None:
             value, places = step.inputs[0], [None if a is None else places[a] for a in moved]
@@ -123,7 +131,7 @@ def _reduction_of_the_other(
             value = step.inputs[1]
         else:
             return None
-    if not step or step.name != name or not graph.only_reader(value):
+    if not step or step.name != name:
         return None
     source, order = step.inputs[0], list(range(len(x.shape)))
     if x is not source and (turn := x.made_by("transpose")) and turn.inputs[0] is source:

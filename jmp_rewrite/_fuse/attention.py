@@ -1,95 +1,186 @@
-"""Gives each attention to a kernel or to blocks, or notes in its first product's site why not."""
+"""Reads a chain of ops as an attention, by the roles of its axes. Every route starts from that."""
 
-from typing import Any
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from jmp_rewrite._fuse import blocks, chains, kernel_call, matching, sharing
-from jmp_rewrite._fuse.blocks import Blocks
-from jmp_rewrite._fuse.chains import Chain
-from jmp_rewrite._fuse.kernel_call import KernelCall
+from jmp_rewrite._fuse import chains, precision, scores
+from jmp_rewrite._fuse.layouts import (
+    Axis,
+    Factors,
+    Layout,
+    Roles,
+    flat,
+    only_multiplies,
+    rearranges,
+)
 from jmp_rewrite._fuse.masks import Masks
-from jmp_rewrite._fuse.matching import NoAttention
-from jmp_rewrite._fuse.options import Options
+from jmp_rewrite._fuse.scores import Edit
 from jmp_rewrite._ir import products
-from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, pruned
-from jmp_rewrite._ir.outcomes import Outcome, Pattern, Route, SoftmaxRole
-from jmp_rewrite._kernels.attention.steps import Refused
+from jmp_rewrite._ir.graph import Graph, Node, Value
+from jmp_rewrite._kernels.attention.steps import Hide, Opaque, Refused
 
 
-def fuse_attention(graph: Graph, options: Options, masks: Masks) -> Graph:
-    replaced: dict[Node, KernelCall | Blocks] = {}
-    changed: dict[Node, dict[str, Any]] = {}
-    shared = sharing.Shared()
-    for softmax in chains.unclaimed_softmaxes(graph):
-        if not (chain := chains.through(graph, softmax)):
-            continue
-        try:
-            if chain.second in replaced:
-                raise Refused("its second product is another attention's too")
-            replaced[chain.second] = _replacement(graph, chain, options, masks, shared)
-        except Refused as refusal:
-            changed |= _as_written(chain, refusal, options)
-    if not replaced and not changed:
-        return graph
-    builder = Builder()
-    new: dict[Value, Value] = {}
-    for node in graph.nodes:
-        if found := replaced.get(node):
-            results = found.add_to(builder, [new.get(v, v) for v in found.operands])
-        else:
-            operands = [new.get(v, v) for v in node.inputs]
-            results = builder.copy(node, operands, **changed.get(node, {}))
-        new.update(zip(node.outputs, results, strict=True))
-    return pruned(Graph(graph.inputs, builder.nodes, [new.get(v, v) for v in graph.outputs]))
+class NoAttention(Refused):
+    """A softmax between two products that is something else."""
 
 
-def _replacement(
-    graph: Graph, chain: Chain, options: Options, masks: Masks, shared: sharing.Shared
-) -> KernelCall | Blocks:
-    try:
-        match = matching.match(chain, masks)
-    except Refused as refusal:
-        is_batched = bool(products.batch_axes(chain.first)[0])
-        raise refusal if is_batched else NoAttention(str(refusal)) from None
-    _check(graph, chain, options)
-    if options.attention == "blocks":
-        return blocks.choose(graph, match, options, masks, shared, "")
-    try:
-        return kernel_call.choose(match, options)
-    except Refused as refusal:
-        return blocks.choose(graph, match, options, masks, shared, str(refusal))
+class Factored(NamedTuple):
+    """A value, and the factors of its axes."""
+
+    value: Value
+    layout: Layout
 
 
-def _check(graph: Graph, chain: Chain, options: Options) -> None:
-    if options.attention == "off":
-        raise Refused("Policy.attention is 'off'")
-    for node in chain.nodes:
-        if node.kept:
-            raise Refused(f"its {node.name} runs as written: {node.kept.value}")
-        if node.name in options.overridden:
-            raise Refused(f"Policy.ops names its {node.name}")
-    for dot in (chain.first, chain.second):
-        if asked := products.asked_precision(dot):
-            raise Refused(asked.value)
-        if not all(v.is_float32 for v in (*dot.inputs, *dot.outputs)):
-            raise Refused("it is not float32 code")
-    if products.contraction_size(chain.first) <= products.MAX_GEOMETRY_CONTRACTION:
-        raise Refused("its heads have 4 features or fewer")
-    if chain.is_read_elsewhere(graph):
-        raise Refused(
-            "its scores or weights are returned or read elsewhere. To train, write "
-            "jax.grad(autocast(f)), not autocast(jax.grad(f))"
+class Attention(NamedTuple):
+    nodes: list[Node]  # From the first product to the second.
+    softmax: Node
+    roles: Roles
+    q: Factored
+    k: Factored
+    v: Factored
+    scores: Factored  # As the first product returns them.
+    result: Factored
+    edits: list[Edit]  # Of the scores, before the softmax.
+    after: list[tuple[Node, Value]]  # What changes the weights, and its operand that holds them.
+    unrepeated: tuple[Factored, Factored]  # Keys and values, before a repeat for groups of heads.
+
+    def without_repeats(self) -> "Attention":
+        k, v = self.unrepeated
+        return self._replace(k=k, v=v, roles=self.roles.for_operands(self.q.layout, k.layout))
+
+
+def match(graph: Graph, chain: Sequence[Node], softmax: Node, masks: Masks) -> Attention:
+    """Raises `Refused` if it is no attention, or one that no route takes."""
+    first, second = chain[0], chain[-1]
+    sizes = (n for dot in (first, second) for v in dot.inputs for n in v.shape)
+    if not all(isinstance(n, int) and n for n in sizes):
+        raise Refused("a size is symbolic or zero")
+    factors = Factors()
+    reads = _follow(chain, factors)
+    start, keys = reads[chain[1]], flat(reads[softmax].layout[a] for a in softmax.params["axes"])
+    features = factors.of_axes(first.inputs[0], products.contracting_axes(first)[0])
+    v, result, value_features = _second_product(second, reads[second], keys, factors)
+    k, q = (_operand(first, i, start.layout, features) for i in (0, 1))
+    q, k = (q, k) if factors.of([keys]) <= factors.of(k.layout) else (k, q)
+    in_q, in_k, in_v, d, e = map(
+        factors.of, (q.layout, k.layout, v.layout, features, value_features)
+    )
+    if in_k - d != in_v - e or in_k - in_q != factors.of([keys]):
+        raise Refused("its keys and values are not batched alike")
+    unrepeated = _unrepeated(q, k, v, (keys, *features, *value_features), factors)
+
+    # No factor is split from here on.
+    final = lambda x: Factored(x.value, tuple(map(factors.final, x.layout)))
+    q, k, v, start, result, *unrepeated = map(final, (q, k, v, start, result, *unrepeated))
+    reads = {node: final(operand) for node, operand in reads.items()}
+    axes = factors.final(keys), factors.final(*features), factors.final(*value_features)
+    roles = Roles(tuple(factors.sizes), *axes).for_operands(q.layout, k.layout)
+
+    nodes, middle = chains.with_branches(graph, chain, softmax), chain.index(softmax)
+    after = [(node, reads[node].value) for node in chain[middle + 1 : -1]]
+    if any(_joins_a_branch(node, weights, nodes) for node, weights in after):
+        raise Refused("its weights are combined with its scores")
+    after = [(node, weights) for node, weights in after if _changes(node, masks)]
+
+    def read(roles: Roles) -> Attention:
+        edits, reader = [], scores.ScoreReader(roles, masks)
+        for node in chain[1:middle]:
+            if _joins_a_branch(node, reads[node].value, nodes):
+                branches = [branch for branch in nodes if branch not in chain]
+                edits.append(Edit(Opaque(node.name, scores.may_hide([*branches, node], nodes))))
+            elif _changes(node, masks):
+                edits += reader.edits_of(node, *reads[node])
+        pair = unrepeated[0], unrepeated[1]
+        return Attention(nodes, softmax, roles, q, k, v, start, result, edits, after, pair)
+
+    # Rows and groups of heads are both the queries' alone. Only a mask or a size tells them apart.
+    candidates = [(f,) for f in reversed(roles.groups)] or [()]
+    found = (read(roles._replace(rows=r).for_operands(q.layout, k.layout)) for r in candidates)
+    return max(found, key=lambda x: (_bounds_its_rows(x), x.roles.size(x.roles.rows)))
+
+
+def _follow(chain: Sequence[Node], factors: Factors) -> dict[Node, Factored]:
+    """For each node after the first, the operand that the chain comes in by."""
+    scores, reads = chain[0].outputs[0], {}
+    layout = factors.of_axes(scores, range(len(scores.shape)))
+    for previous, node in itertools.pairwise(chain):
+        value = next(v for v in node.inputs if v.node is previous)
+        reads[node] = Factored(value, layout)
+        if node is chain[-1]:
+            break
+        if (moved := factors.through(node, node.inputs.index(value), layout)) is not None:
+            layout = moved
+        elif len(node.outputs) > 1 or node.outputs[0].shape != value.shape:
+            raise Refused(f"{node.name} joins or splits its scores")
+    return reads
+
+
+def _second_product(
+    dot: Node, weights: Factored, keys: Axis, factors: Factors
+) -> tuple[Factored, Factored, Layout]:
+    """The values, the result, and the axes of the values' features."""
+    side = dot.inputs.index(weights.value)
+    summed, batch, free = (
+        tuple(weights.layout[a] for a in axes)
+        for axes in (
+            products.contracting_axes(dot)[side],
+            products.batch_axes(dot)[side],
+            products.free_axes(dot, side),
         )
+    )
+    if not keys or factors.of(summed) != factors.of([keys]):
+        raise NoAttention("the second product does not sum over the axis of the softmax")
+    features = factors.of_axes(dot.inputs[1 - side], products.free_axes(dot, 1 - side))
+    result = batch + (free + features if side == 0 else features + free)
+    return _operand(dot, 1 - side, result, summed), Factored(dot.outputs[0], result), features
 
 
-def _as_written(chain: Chain, refusal: Refused, options: Options) -> dict[Node, dict[str, Any]]:
-    """The changes to the nodes of a chain that stays. Its scores are still held in float32."""
-    first, softmax = chain.first, chain.softmax
-    assert first.site is not None
-    pattern = Pattern.SOFTMAX if isinstance(refusal, NoAttention) else Pattern.ATTENTION
-    is_exact = pattern is Pattern.ATTENTION and options.attention != "off"
-    role = SoftmaxRole.ATTENTION if is_exact else SoftmaxRole.PLAIN
-    outcome = Outcome(pattern, Route.AS_WRITTEN, str(refusal))
-    return {
-        first: dict(site=first.site._replace(fusion=outcome)),
-        softmax: dict(params={**softmax.params, "role": role}),
-    }
+def _operand(dot: Node, operand: int, result: Layout, contracted: Layout) -> Factored:
+    batch, free = products.batch_axes(dot)[operand], products.free_axes(dot, operand)
+    start = len(batch) + (len(products.free_axes(dot, 0)) if operand else 0)
+    axes = dict(zip(products.contracting_axes(dot)[operand], contracted, strict=True))
+    axes.update(zip(batch, result, strict=False))
+    axes.update(zip(free, result[start:], strict=False))
+    return Factored(dot.inputs[operand], tuple(axes[a] for a in sorted(axes)))
+
+
+def _unrepeated(
+    q: Factored, k: Factored, v: Factored, needed: Layout, factors: Factors
+) -> list[Factored]:
+    """The smallest keys and values that these repeat alike, along no `needed` axis or the batch."""
+    keys, values = _repeated_from(k, factors), _repeated_from(v, factors)
+    fixed = factors.of(needed) | set(factors.final(*q.layout)[:1])
+    lacks = lambda x, whole: factors.of(whole.layout) - factors.of(x.layout)
+    return next(
+        [a, b]
+        for a, b in itertools.product(reversed(keys), reversed(values))
+        if lacks(a, k) == lacks(b, v) and lacks(a, k).isdisjoint(fixed)
+    )
+
+
+def _repeated_from(operand: Factored, factors: Factors) -> list[Factored]:
+    """It, and each smaller array that it repeats."""
+    found = [operand]
+    while (node := operand.value.node) and not node.kept:
+        if (layout := factors.before(node, operand.layout)) is None:
+            break
+        operand = Factored(node.inputs[0], layout)
+        found += [operand] if operand.value.size < found[-1].value.size else []
+    return found
+
+
+def _joins_a_branch(node: Node, operand: Value, nodes: Sequence[Node]) -> bool:
+    return any(v is not operand and v.node in nodes for v in node.inputs)
+
+
+def _changes(node: Node, masks: Masks) -> bool:
+    """Whether it does more to the scores than move them."""
+    if node.name == "mul" or only_multiplies(node):
+        return all(masks.scalar(v) != 1 for v in node.inputs)
+    return not rearranges(node) and not precision.is_identity(node)
+
+
+def _bounds_its_rows(attention: Attention) -> bool:
+    hiding = (edit.step for edit in attention.edits if isinstance(edit.step, Hide))
+    return any(bound.row for step in hiding for bound in step.bounds)

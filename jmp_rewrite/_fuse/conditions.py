@@ -77,7 +77,7 @@ class Test(NamedTuple):
 Condition = Index | Test
 
 
-class Choice(NamedTuple):
+class TwoValued(NamedTuple):
     """`on` where all the conditions hold, and `off` elsewhere."""
 
     conditions: tuple[Condition, ...]
@@ -85,29 +85,29 @@ class Choice(NamedTuple):
     off: float
 
     @classmethod
-    def constant(cls, number: float) -> "Choice":
+    def constant(cls, number: float) -> "TwoValued":
         return cls((), number, number)
 
-    def with_on(self, on: float) -> "Choice | None":
-        """The same choice, written with this value as `on`, if it can be."""
+    def with_on(self, on: float) -> "TwoValued | None":
+        """The same, written with this value as `on`, if it can be."""
         if self.off == on != self.on and len(self.conditions) == 1:
-            return Choice((self.conditions[0].negated(),), self.off, self.on)
+            return TwoValued((self.conditions[0].negated(),), self.off, self.on)
         return self if self.on == on else None
 
-    def moved(self, axes: Axes, rank: int, starts: Sequence[int] = ()) -> "Choice":
+    def moved(self, axes: Axes, rank: int, starts: Sequence[int] = ()) -> "TwoValued":
         return self._replace(conditions=tuple(c.moved(axes, rank, starts) for c in self.conditions))
 
-    def within(self, shape: Sequence[int]) -> "Choice":
+    def within(self, shape: Sequence[int]) -> "TwoValued":
         """Without the conditions that this shape settles."""
         extents = {c: c.extent(shape) for c in self.conditions if isinstance(c, Index)}
         if any(high < 0 for _, high in extents.values()):
-            return Choice.constant(self.off)
+            return TwoValued.constant(self.off)
         kept = tuple(c for c in self.conditions if c not in extents or extents[c][0] < 0)
-        return self._replace(conditions=kept) if kept else Choice.constant(self.on)
+        return self._replace(conditions=kept) if kept else TwoValued.constant(self.on)
 
 
-def combine(fun: Callable[..., float], operands: Sequence[Choice]) -> Choice | None:
-    """An elementwise function of choices, if that is a choice too. It tries every case."""
+def combine(fun: Callable[..., float], operands: Sequence[TwoValued]) -> TwoValued | None:
+    """An elementwise function of these, if that has two values too. It tries every case."""
     atoms = list(dict.fromkeys(_atom(c) for operand in operands for c in operand.conditions))
     if len(atoms) > _MAX_CONDITIONS:
         return None
@@ -125,10 +125,10 @@ def combine(fun: Callable[..., float], operands: Sequence[Choice]) -> Choice | N
     if len(values) > 2 or any(map(math.isnan, values)):
         return None
     if len(values) == 1:
-        return Choice.constant(values[0])
+        return TwoValued.constant(values[0])
     for on, off in itertools.permutations(values):
         if conditions := _conjunction(results, on, atoms):
-            return Choice(conditions, on, off)
+            return TwoValued(conditions, on, off)
     return None
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 
-from jmp_rewrite._fuse import bodies
 from jmp_rewrite._fuse.options import Options
+from jmp_rewrite._ir import build
 from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, pruned, transform
 from jmp_rewrite._ir.ops import Family
 
@@ -49,7 +49,7 @@ def merge(graph: Graph, options: Options, wanted: Callable[[Node], bool]) -> Gra
     def visit(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         if node in starts:
             scores[node] = inputs[0]
-            return [bodies.traced(builder, jnp.ones_like, inputs, node.site)]
+            return [build.add_traced(builder, jnp.ones_like, inputs, node.site)]
         results = builder.copy(node, inputs)
         return builder.copy(ends[node], [scores[ends[node]], *results]) if node in ends else results
 

@@ -1,4 +1,4 @@
-"""Reads a value of the graph as an index or as a choice, from the ops that made it."""
+"""Reads a value of the graph as an index or as one of two values, from the ops that made it."""
 
 import functools
 import math
@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jmp_rewrite._fuse import conditions
-from jmp_rewrite._fuse.conditions import Axes, Choice, Index, Test
+from jmp_rewrite._fuse.conditions import Axes, Index, Test, TwoValued
 from jmp_rewrite._ir.axes import moved_axes
 from jmp_rewrite._ir.graph import Node, Value
 from jmp_rewrite._ir.ops import Family
@@ -29,13 +29,13 @@ _SCALAR_OPS: dict[str, Callable[..., Any]] = {
 # Each comparison as `sign * (lhs - rhs) + offset >= 0`.
 _COMPARISONS = {"ge": (1, 0), "gt": (1, -1), "le": (-1, 0), "lt": (-1, -1)}
 
-_Found = Index | Choice | None
+_Found = Index | TwoValued | None
 
 
 class Known(NamedTuple):
     """What a caller tells a body of an operand."""
 
-    bounds: Choice
+    bounds: TwoValued
     whole: bool  # Otherwise the operand is `off` in more places than its bounds say.
 
 
@@ -44,15 +44,15 @@ class Masks:
         self._known = known  # A `Known`, or a concrete array.
         self._found: dict[Value, _Found] = {}
 
-    def choice(self, value: Value, shape: Sequence[int]) -> Choice | None:
+    def two_valued(self, value: Value, shape: Sequence[int]) -> TwoValued | None:
         """For a value that an op broadcasts to this shape."""
         found = self._of(value, 0)
-        return _broadcast(found, value, shape) if isinstance(found, Choice) else None
+        return _broadcast(found, value, shape) if isinstance(found, TwoValued) else None
 
     def scalar(self, value: Value) -> float | None:
         """The number in every element, if that is known."""
         found = self._of(value, 0)
-        return found.on if isinstance(found, Choice) and not found.conditions else None
+        return found.on if isinstance(found, TwoValued) and not found.conditions else None
 
     def presumed_values(self, value: Value) -> list[set[float]]:
         """For each value that this is a function of, what it is where that one is 0 or 1."""
@@ -71,7 +71,7 @@ class Masks:
         is_weight = value.is_inexact and not value.node and value.size > _SMALL_CONSTANT
         if is_weight and not isinstance(self._known.get(value), Known):
             return None
-        if not isinstance(found := self._of(value, 0), Choice):
+        if not isinstance(found := self._of(value, 0), TwoValued):
             return None
         bounds = tuple(c for c in found.conditions if isinstance(c, Index))
         if found.conditions and (value.shape != shape or (value.dtype == bool and not bounds)):
@@ -86,13 +86,13 @@ class Masks:
         if value not in self._found:
             found = self._find(value, depth) if depth < _MAX_DEPTH else None
             if found is None and value.dtype == bool:
-                found = Choice((Test.of(value, 1),), 1, 0)
+                found = TwoValued((Test.of(value, 1),), 1, 0)
             self._found[value] = found.within(value.shape) if _has_bounds(found) else found
         return self._found[value]
 
     def _find(self, value: Value, depth: int) -> _Found:
         if value.scalar is not None:
-            return Choice.constant(value.scalar)
+            return TwoValued.constant(value.scalar)
         if value.dtype is None or not all(isinstance(size, int) for size in value.shape):
             return None  # A ref, which can change, or a symbolic size.
         given = self._known.get(value, value.constant)
@@ -111,7 +111,7 @@ class Masks:
             return self._of_elementwise(node, depth + 1)
         if node.name in ("dynamic_slice", "reshape", "slice", "rev"):
             found = self._of(node.inputs[0], depth + 1)
-            return found if isinstance(found, Choice) and not found.conditions else None
+            return found if isinstance(found, TwoValued) and not found.conditions else None
         return None
 
     def _of_elementwise(self, node: Node, depth: int) -> _Found:
@@ -120,7 +120,7 @@ class Masks:
             if (found := self._of(v, depth)) is None and node.op.family is not Family.COMPARE:
                 return None
             operands.append(found and _broadcast(found, v, result.shape))
-        if all(isinstance(found, Choice) for found in operands):
+        if all(isinstance(found, TwoValued) for found in operands):
             return conditions.combine(functools.partial(_apply, node), operands)
         indices = [_as_index(found, len(result.shape)) for found in operands]
         if None in operands:
@@ -128,8 +128,8 @@ class Masks:
         return None if None in indices else _of_indices(node, indices)
 
 
-def _has_bounds(found: _Found) -> TypeGuard[Choice]:
-    return isinstance(found, Choice) and any(isinstance(c, Index) for c in found.conditions)
+def _has_bounds(found: _Found) -> TypeGuard[TwoValued]:
+    return isinstance(found, TwoValued) and any(isinstance(c, Index) for c in found.conditions)
 
 
 def _is_computable(node: Node) -> bool:
@@ -174,7 +174,7 @@ def _moved(found: _Found, node: Node, axes: Axes) -> _Found:
 
 
 def _as_index(found: _Found, rank: int) -> Index | None:
-    if isinstance(found, Choice):
+    if isinstance(found, TwoValued):
         is_whole = not found.conditions and float(found.on).is_integer()
         return Index((0,) * rank, int(found.on)) if is_whole else None
     return found
@@ -196,7 +196,7 @@ def _of_indices(node: Node, operands: Sequence[Any]) -> _Found:
     if node.name in _COMPARISONS:
         sign, offset = _COMPARISONS[node.name]
         difference = lhs.plus(rhs, -1).times(sign)
-        return Choice((difference._replace(offset=difference.offset + offset),), 1, 0)
+        return TwoValued((difference._replace(offset=difference.offset + offset),), 1, 0)
     if node.name in ("add", "sub"):
         return _if_exact(lhs.plus(rhs, 1 if node.name == "add" else -1), result)
     if node.name == "neg" or node.name in _SAME:
@@ -204,7 +204,7 @@ def _of_indices(node: Node, operands: Sequence[Any]) -> _Found:
     return None
 
 
-def _of_lengths(node: Node, operands: Sequence[Index | None]) -> Choice | None:
+def _of_lengths(node: Node, operands: Sequence[Index | None]) -> TwoValued | None:
     """For a comparison of an index with an array of integers, as in `arange(n) < lengths`."""
     if node.name not in _COMPARISONS or operands.count(None) != 1:
         return None
@@ -216,13 +216,13 @@ def _of_lengths(node: Node, operands: Sequence[Index | None]) -> Choice | None:
     is_greater = sign == (-1 if side else 1)  # The array, where the comparison holds.
     index = index._replace(offset=index.offset - (is_greater == (offset == 0)))
     test = Test.of(array, index)
-    return Choice((test if is_greater else test.negated(),), 1, 0)
+    return TwoValued((test if is_greater else test.negated(),), 1, 0)
 
 
 def _of_array(value: Value, x: np.ndarray) -> _Found:
     """Recognizes positions, and two values of which one lies within a band or before padding."""
     if not (others := x[x != x.flat[0]]).size:
-        return Choice.constant(float(x.flat[0]))
+        return TwoValued.constant(float(x.flat[0]))
     long = [a for a, size in enumerate(x.shape) if size != 1]
     if len(long) == 1 and x.dtype.kind == "i" and (np.diff(x.ravel().astype(np.int64)) == 1).all():
         return Index(tuple(int(a in long) for a in range(x.ndim)), int(x.flat[0]))
@@ -231,8 +231,8 @@ def _of_array(value: Value, x: np.ndarray) -> _Found:
     high, low = sorted([float(x.flat[0]), float(others[0])], reverse=True)
     bounds, whole = _bounds_of(x == high)
     if not whole and (inverse := _bounds_of(x == low))[1]:
-        return Choice(inverse[0], low, high)
-    return Choice(bounds if whole else (*bounds, Test.of(value, high)), high, low)
+        return TwoValued(inverse[0], low, high)
+    return TwoValued(bounds if whole else (*bounds, Test.of(value, high)), high, low)
 
 
 def _bounds_of(mask: np.ndarray) -> tuple[tuple[Index, ...], bool]:

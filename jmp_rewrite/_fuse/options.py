@@ -1,12 +1,16 @@
 """What a policy says about fusing."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
+
+from jmp_rewrite._devices import Device
 
 
 class Options(NamedTuple):
-    half: Any
+    half: np.dtype
+    device: Device
     overridden: frozenset[str] = frozenset()  # Primitives that it treats in a way of its own.
     moves_scales: bool = False
     attention: str = "off"
     tile_bytes: int | None = None
-    device: Any = None

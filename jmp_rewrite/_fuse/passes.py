@@ -6,7 +6,7 @@ from types import MappingProxyType
 from typing import Any
 
 from jmp_rewrite._compat import Kind
-from jmp_rewrite._fuse import activations, attention, chains, dropout, scales, tiles
+from jmp_rewrite._fuse import activations, chains, dropout, routes, scales, tiles
 from jmp_rewrite._fuse.masks import Known, Masks
 from jmp_rewrite._fuse.options import Options
 from jmp_rewrite._ir import build
@@ -23,10 +23,10 @@ def fuse(graph: Graph, options: Options, known: Mapping[int, Any] = MappingProxy
         return Masks({graph.inputs[i]: x for i, x in known.items()})
 
     def with_attention(graph: Graph) -> Graph:
-        if not any(chains.unclaimed_softmaxes(graph)):
+        if not any(chains.unexamined_softmaxes(graph)):
             return graph
         graph = pruned(graph)
-        return attention.fuse_attention(graph, options, masks_of(graph))
+        return routes.fuse_attention(graph, options, masks_of(graph))
 
     graph = _with_fused_bodies(graph, options, masks_of(graph))
     graph = activations.recognize_softmax(graph, options.overridden)
@@ -106,7 +106,7 @@ def _inlined(graph: Graph, calls: Collection[Node]) -> Graph:
 
 
 def _splitting_attention(graph: Graph) -> list[Node]:
-    around = (chains.calls_around(graph, node) for node in chains.unclaimed_softmaxes(graph))
+    around = (chains.calls_around(graph, node) for node in chains.unexamined_softmaxes(graph))
     holding = [
         node for node in graph.nodes if _can_inline(node) and _has_open_softmax(node.bodies[0])
     ]
@@ -116,7 +116,7 @@ def _splitting_attention(graph: Graph) -> list[Node]:
 @memoized
 def _has_open_softmax(graph: Graph) -> bool:
     inner = (_has_open_softmax(node.bodies[0]) for node in graph.nodes if _can_inline(node))
-    return any(chains.is_open(graph, s) for s in chains.unclaimed_softmaxes(graph)) or any(inner)
+    return any(chains.is_open(graph, s) for s in chains.unexamined_softmaxes(graph)) or any(inner)
 
 
 def _passing_large(graph: Graph, limit: int) -> list[Node]:

@@ -3,37 +3,27 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import primitives
 
 from jmp_rewrite import _cost
+from jmp_rewrite._fuse import precision
+from jmp_rewrite._fuse.attention import Attention
 from jmp_rewrite._fuse.layouts import only_multiplies
 from jmp_rewrite._ir import axes, products
 from jmp_rewrite._ir.graph import Builder, Graph, Node, Value
 from jmp_rewrite._ir.ops import Family
 from jmp_rewrite._ir.outcomes import Pattern
+from jmp_rewrite._kernels.rows import Rows
 
 # JAX's elementwise functions with custom derivatives, which must be traced again for a block.
-_RETRACEABLE: dict[str, Callable[..., Any]] = {
+_RETRACEABLE: dict[str, Callable[..., jax.Array]] = {
     "logaddexp": jnp.logaddexp,
     "xlogy": jax.scipy.special.xlogy,
     "xlog1py": jax.scipy.special.xlog1py,
 }
-
-
-class Rows(NamedTuple):
-    """Where the rows are in an array: its `axis` is `outer` times the rows times `inner`."""
-
-    axis: int
-    outer: int = 1
-    inner: int = 1
-    start: int = 0  # Of those that are used.
-
-    def shape(self, whole: tuple[int, ...], rows: int) -> tuple[int, ...]:
-        return (*whole[: self.axis], self.outer * rows * self.inner, *whole[self.axis + 1 :])
 
 
 _Key = tuple[Value, Rows | None]
@@ -41,64 +31,98 @@ _Key = tuple[Value, Rows | None]
 
 @dataclasses.dataclass
 class Region:
-    kind: Pattern
+    pattern: Pattern
+    product: Node
     length: int
     bytes_per_row: int
     nodes: list[Node]  # Cheap ones that make masks and labels, and then those from the product on.
     node_rows: list[list[Rows | None]]  # For each one's operands and results.
-    first: int  # Where the product is among them.
     rows: dict[Value, Rows]
     inputs: list[_Key]
     outputs: list[Value]  # One without rows is a sum over them.
     positions: list[Node]  # New nodes that count the rows, outside the loop.
+    # For an attention in blocks, where the keys are in each node's operands and result.
+    keys: dict[Node, list[Rows | None]] = dataclasses.field(default_factory=dict)
 
 
-def retraceable(node: Node) -> Callable[..., Any] | None:
+def float32_bytes(dot: Node) -> int:
+    """Of its result. Tiles are sized by this, however the result is held."""
+    return 4 * dot.outputs[0].size
+
+
+def retraceable(node: Node) -> Callable[..., jax.Array] | None:
     return _RETRACEABLE.get(node.call.jax_function or "") if node.call else None
 
 
 def around(graph: Graph, dot: Node, tile_bytes: int) -> Region | None:
     result = dot.outputs[0]
-    if not result.is_float32 or not all(isinstance(size, int) for size in result.shape):
+    if not precision.may_fuse(result) or not all(isinstance(size, int) for size in result.shape):
         return None
     batch = len(products.batch_axes(dot)[0])
     split = batch + len(products.free_axes(dot, 0))
     # The sequence before the batch, which is usually sharded.
     candidates = [*reversed(range(batch, split)), *reversed(range(split, len(result.shape)))]
     local = (a for a in candidates if result.shape[a] > 1 and not result.aval.sharding.spec[a])
-    found = [region for a in local if (region := _Search(graph, dot, a).grown())]
+    found = [region for a in local if (region := _RegionSearch(graph, dot, a).grown())]
     fitting = (region for region in found if region.bytes_per_row <= tile_bytes)
     return next(fitting, min(found, key=lambda region: region.bytes_per_row, default=None))
 
 
-def of_nodes(graph: Graph, nodes: Sequence[Node], axis: int) -> Region | None:
-    """For a product and what follows from it, of which only the last is read elsewhere."""
-    search = _Search(graph, nodes[0], axis)
+def of_attention(graph: Graph, attention: Attention) -> Region | None:
+    """`None` unless its rows and its keys are each one whole axis that is not sharded."""
+    nodes, layout, roles = attention.nodes, attention.scores.layout, attention.roles
+    if not roles.rows or roles.rows not in layout or roles.keys not in layout:
+        return None
+    search = _RegionSearch(graph, nodes[0], layout.index(roles.rows))
     for node in nodes[1:]:
         if not search.add(node, [i for i, v in enumerate(node.inputs) if v in search.rows]):
             return None
-    return search.region(Pattern.ATTENTION, nodes, list(nodes[-1].outputs))
+    region = search.region(Pattern.ATTENTION, nodes, list(nodes[-1].outputs))
+    region.keys = _keys_of(attention, Rows(layout.index(roles.keys)))
+    places = [*region.inputs, *region.rows.items()]
+    places += [
+        pair for n, found in region.keys.items() for pair in zip(n.inputs, found, strict=False)
+    ]
+    can_slice = all(p.fill_the_axis and not v.aval.sharding.spec[p.axis] for v, p in places if p)
+    return region if region.keys and can_slice else None
+
+
+def _keys_of(attention: Attention, start: Rows) -> dict[Node, list[Rows | None]]:
+    """Follows the keys as the rows are followed, but through the softmax. Empty if that fails."""
+    first, *middle, second = attention.nodes
+    found, keys = {first: _rows_of(first, 2, start) or []}, {first.outputs[0]: start}
+    for node in middle:
+        i, given = next((i, keys[v]) for i, v in enumerate(node.inputs) if v in keys)
+        places: list[Rows | None] | None
+        places = [given, given] if node is attention.softmax else _rows_of(node, i, given)
+        if not places or not places[-1] or not places[-1].fill_the_axis:
+            return {}
+        found[node], keys[node.outputs[0]] = places, places[-1]
+    i, given = next((i, keys[v]) for i, v in enumerate(second.inputs) if v in keys)
+    summed = zip(*products.contracting_axes(second), strict=True)
+    found[second] = [*map(Rows, next(pair for pair in summed if pair[i] == given.axis)), None]
+    return found
 
 
 def _contracts(node: Node) -> bool:
     return node.is_product and not only_multiplies(node)
 
 
-class _Search:
+class _RegionSearch:
     def __init__(self, graph: Graph, dot: Node, axis: int) -> None:
         self.graph, self.dot, self.length = graph, dot, dot.outputs[0].shape[axis]
         self.rows = {dot.outputs[0]: Rows(axis)}
-        self.found = {dot: rows_of(dot, len(dot.inputs), Rows(axis), self.length) or []}
+        self.found = {dot: _rows_of(dot, len(dot.inputs), Rows(axis)) or []}
         operand = 0 if self.found[dot][0] else 1
         self.columns = products.free_size(dot, 1 - operand)
-        self.bytes_per_row = dot.outputs[0].bytes // self.length
+        self.bytes_per_row = float32_bytes(dot) // self.length
         self.cheap: list[tuple[Node, list[Rows | None]]] = []
         self.inputs: dict[_Key, None] = {}
         self.positions, self._seen = Builder(), set[_Key]()
         self._sources: dict[_Key, int] = {}
 
     def grown(self) -> Region | None:
-        if not self._grow() or not (kind := self._kind()):
+        if not self._grow() or not (pattern := self._pattern()):
             return None
         nodes = [node for node in self.graph.nodes if node in self.found]
         outputs = [
@@ -112,21 +136,21 @@ class _Search:
         is_large = self._has_the_columns(parts) or self.dot.outputs[0] in outputs
         if not outputs or is_large or self._reads_its_own(outputs):
             return None
-        return self.region(kind, nodes, outputs)
+        return self.region(pattern, nodes, outputs)
 
-    def region(self, kind: Pattern, nodes: Sequence[Node], outputs: list[Value]) -> Region:
+    def region(self, pattern: Pattern, nodes: Sequence[Node], outputs: list[Value]) -> Region:
         for node in nodes:
             for v, rows in zip(node.inputs, self.found[node], strict=False):
                 if v not in self.rows:
                     self._provide(v, rows, node is not self.dot)
         steps = [*self.cheap, *((node, self.found[node]) for node in nodes)]
         return Region(
-            kind=kind,
+            pattern=pattern,
+            product=self.dot,
             length=self.length,
             bytes_per_row=self.bytes_per_row,
             nodes=[node for node, _ in steps],
             node_rows=[rows for _, rows in steps],
-            first=len(self.cheap),
             rows=self.rows,
             inputs=list(self.inputs),
             outputs=outputs,
@@ -183,7 +207,7 @@ class _Search:
             return True
         if node.name == "slice" and node.outputs[0].shape[rows.axis] != operand.shape[rows.axis]:
             return self._drop_rows(node, rows)
-        found = rows_of(node, known[0], rows, self.length)
+        found = _rows_of(node, known[0], rows)
         if not found or any(found[i] != self.rows[node.inputs[i]] for i in known):
             return False
         self.found[node] = found
@@ -198,7 +222,7 @@ class _Search:
         made = [v for earlier in self.found for v in earlier.outputs]
         readers = {reader for v in made for reader in self.graph.readers[v]}
         if (
-            rows != Rows(rows.axis)
+            not rows.fill_the_axis
             or rows.shape(operand.shape, length) != result.shape
             or any(stride != 1 for stride in node.params["strides"] or ())
             or not all(v in self.rows for v in made)
@@ -212,7 +236,7 @@ class _Search:
         self.found[node], self.rows[result], self.length = [self.rows[operand], rows], rows, length
         return True
 
-    def _kind(self) -> Pattern | None:
+    def _pattern(self) -> Pattern | None:
         """`None` for a hidden layer."""
         others = [node for node in self.found if node is not self.dot]
         if not any(map(_contracts, others)):
@@ -261,7 +285,7 @@ class _Search:
             return node, [None] * (len(node.inputs) + 1)
         if not node or not rows or value.size < self.length * self.columns:
             return None
-        found = rows_of(node, len(node.inputs), rows, self.length)
+        found = _rows_of(node, len(node.inputs), rows)
         is_cheap = len(node.outputs) == 1 and node.movable and _cost.fuses(node)
         return (node, found) if found and is_cheap else None
 
@@ -291,7 +315,7 @@ class _Search:
         return made.node
 
 
-def rows_of(node: Node, position: int, rows: Rows, length: int) -> list[Rows | None] | None:
+def _rows_of(node: Node, position: int, rows: Rows) -> list[Rows | None] | None:
     """The rows of each operand and result, from those of one of them."""
     if node.name == "reshape" and node.params["dimensions"] is None:
         shapes = node.inputs[0].shape, node.outputs[0].shape

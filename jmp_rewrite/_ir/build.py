@@ -156,3 +156,21 @@ def inline_call(builder: Builder, call: Node, operands: Sequence[Value]) -> list
         return builder.copy(node, inputs, site=site)
 
     return builder.inline(call.bodies[0], operands, relocate)
+
+
+def add_traced(
+    builder: Builder,
+    fun: Callable[..., jax.Array],
+    operands: Sequence[Value],
+    site: Site | None,
+    kept: Reason | None = None,
+) -> Value:
+    """Adds the ops of a function of arrays, as made for this site."""
+    assert site is not None
+    with site.context.manager:
+        graph = trace(lambda *xs: [fun(*xs)], [v.aval for v in operands])
+
+    def copy(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        return builder.copy(node, inputs, site=site._replace(op=node.name, fusion=None), kept=kept)
+
+    return builder.inline(graph, operands, copy)[0]

@@ -25,6 +25,7 @@ class Outcome(NamedTuple):
     reason: str  # Only for reports.
     kernel: str | None = None  # On the kernel's route, its name.
     tile_rows: int | None = None  # On the tiles' route, how many rows a tile has.
+    is_read_elsewhere: bool = False  # It is as written because something else reads its scores.
 
     @property
     def route_name(self) -> str | None:

@@ -11,7 +11,7 @@ from fuzz import checking, routes
 def test_random_programs_keep_their_meaning(route, first):
     make_program, context = routes.ROUTES[route]
     with context():
-        taken = [checking.check(make_program, seed).get(route) for seed in range(first, first + 6)]
+        taken = [route in checking.check(make_program, seed) for seed in range(first, first + 6)]
     assert any(taken)
 
 
@@ -25,4 +25,4 @@ ONCE_FAILED = {
 def test_a_program_that_once_failed(name):
     make_program, context = routes.ROUTES["kernel"]
     with context():
-        assert checking.check(make_program, ONCE_FAILED[name])["kernel"]
+        assert "kernel" in checking.check(make_program, ONCE_FAILED[name])

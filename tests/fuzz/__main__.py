@@ -22,7 +22,7 @@ taken = failed = 0
 with context():
     for drawn, seed in enumerate(itertools.count(options.seed), 1):
         try:
-            taken += checking.check(make_program, seed).get(options.route, False)
+            taken += options.route in checking.check(make_program, seed)
         except Exception:
             failed += 1
             traceback.print_exc(limit=-3, file=sys.stdout)

@@ -15,7 +15,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jmp_rewrite as amp
-from jmp_rewrite._fuse import blocks, kernel_call, tiles
+from jmp_rewrite import _fuse
 
 DEVICES = 2  # Of a mesh, and the size of a batch that is sharded.
 TOLERANCE = {"float16": 1e-2, "bfloat16": 6e-2}
@@ -76,18 +76,19 @@ def _derivative(name, fun):
 
 
 @contextlib.contextmanager
-def _counting_fusions():
-    targets = (kernel_call.KernelCall, "add_to"), (blocks.Blocks, "add_to"), (tiles, "_with_loop")
-    with contextlib.ExitStack() as stack:
-        spies = [
-            stack.enter_context(
-                mock.patch.object(x, name, autospec=True, side_effect=getattr(x, name))
-            )
-            for x, name in targets
-        ]
-        yield lambda: dict(
-            zip(("kernel", "blocks", "tiles"), (s.called for s in spies), strict=True)
-        )
+def _recording_routes():
+    """Yields a set that gets the route of each attention and each loss that is rewritten."""
+    routes, fuse = set(), _fuse.fuse
+
+    def spy(*args):
+        graph = fuse(*args)
+        routes.update(outcome.route.value for outcome in graph.fusions())
+        if any(node.name == "jit" and node.primitive is None for node in graph.walk()):
+            routes.add("blocks")  # Also where each block is tiled.
+        return graph
+
+    with mock.patch.object(_fuse, "fuse", spy):
+        yield routes
 
 
 def _on_a_mesh(kind, program):
@@ -134,14 +135,14 @@ def check(make_program, seed):
             warnings.filterwarnings("ignore", "attention=|autocast rewrote none")
             warnings.filterwarnings("error", ".*failed a trial")
             if mesh == "explicit" and not _traces(_derivative(name, program.fun), args):
-                return {}
-            with _counting_fusions() as routes:
+                return set()
+            with _recording_routes() as routes:
                 actual = as_planned(_derivative(name, wrap(half)))(*args)
         _compare(actual, expected, TOLERANCE[dtype] * (3 if name == "second" else 1), program)
     except Exception as error:
         error.add_note(f"seed {seed}: {draw.log}")
         raise
-    return routes()
+    return routes
 
 
 def _compare(actual, expected, tolerance, program):

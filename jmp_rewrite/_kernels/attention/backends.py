@@ -1,15 +1,20 @@
 """The kernels, and their known limits. To add one, add it to `BACKENDS`."""
 
+import contextlib
 import dataclasses
 import importlib.util
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import Array
 
-from jmp_rewrite import _devices
+from jmp_rewrite import _compat, _devices
+from jmp_rewrite._compat import attention as libraries
+from jmp_rewrite._devices import Device
 
 _LOWEST_BIAS = -1e30  # Tokamax multiplies a bias by log2(e), which `finfo.min` does not survive.
 _CUDNN_GRID, _CUDNN_ELEMENTS = 65_535, 2**31 - 1  # pytorch#180718
@@ -17,144 +22,199 @@ _CUDNN_GRID, _CUDNN_ELEMENTS = 65_535, 2**31 - 1  # pytorch#180718
 _TOKAMAX_GPUS = ((8, 0), (9, 0), (10, 0), (10, 3))
 _STATIC = dict(static=True)
 
+_Gradients = Sequence[Array | None]  # Of the queries, keys, values and bias.
+_Context = Callable[[], contextlib.AbstractContextManager[object]]
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Problem:
-    """What a kernel is given: `jax.nn.dot_product_attention`'s arguments, and a soft cap."""
+class KernelArgs:
+    """`jax.nn.dot_product_attention`'s arguments, and a soft cap."""
 
-    q: Any
-    k: Any
-    v: Any
-    mask: Any = None
-    bias: Any = None
-    lengths: Any = None  # Of the keys. Never with a mask or a window.
+    q: Array
+    k: Array
+    v: Array
+    mask: Array | None = None
+    bias: Array | None = None
+    lengths: Array | None = None  # Of the keys. Never with a mask or a window.
     scale: float = dataclasses.field(default=1, metadata=_STATIC)
     cap: float | None = dataclasses.field(default=None, metadata=_STATIC)
     causal: bool = dataclasses.field(default=False, metadata=_STATIC)
     window: int | None = dataclasses.field(default=None, metadata=_STATIC)
 
+    def whole(self, x: Array | None) -> Array | None:
+        """A mask or a bias, with all its rows and keys."""
+        sizes = self.q.shape[1], self.k.shape[1]
+        return None if x is None else jnp.broadcast_to(x, (*x.shape[:2], *sizes))
+
 
 class Backend(NamedTuple):
-    run: Callable[[Problem], Any]
-    refusal: Callable[[Problem, Any], str | None]  # For a device. It must not read the batch size.
-    statistics: int = 0  # How many arrays of one number for each row its backward pass reads.
+    forward: Callable[[KernelArgs], Sequence[Array]]  # The result, and then the residuals.
+    backward: Callable[..., _Gradients]  # Of the arguments, result, cotangent and named residuals.
+    residuals: tuple[str, ...]  # Each is a float32 array of `[batch, heads, rows]`.
+    refusal: Callable[[KernelArgs, Device], str | None]  # It must not read the batch size.
+    # The context in which it is traced for a target, or `None` if it cannot be built for that.
+    tracing: Callable[[_compat.Target], _Context | None] = lambda target: contextlib.nullcontext
+    is_plain_ops: bool = False  # It runs on any device, and only when a policy names it.
     takes_lengths: bool = False
-    hides_by: Callable[[Any], float] = lambda dtype: math.inf  # What it subtracts, for a mask.
-    padded_length: Callable[[int, Problem], int] = lambda length, problem: length
-    most_examples: Callable[[Problem], int] = lambda problem: len(problem.q)
+    takes_a_bias_unasked: bool = True
+    hides_by: Callable[[np.dtype], float] = lambda dtype: math.inf  # What its mask subtracts.
+    padded_length: Callable[[int, KernelArgs], int] = lambda length, args: length
+    most_examples: Callable[[KernelArgs], int] = lambda args: len(args.q)
 
 
-def _options(problem: Problem) -> dict[str, Any]:
-    sizes = problem.q.shape[1], problem.k.shape[1]
-    whole = lambda x: None if x is None else jnp.broadcast_to(x, (*x.shape[:2], *sizes))
-    return dict(
-        query=problem.q,
-        key=problem.k,
-        value=problem.v,
-        mask=whole(problem.mask),
-        bias=whole(problem.bias),
-        key_value_seq_lengths=problem.lengths,
-        scale=problem.scale,
-        is_causal=problem.causal,
-        local_window_size=None if problem.window is None else (problem.window, 0),
+def _xla(args: KernelArgs) -> list[Array]:
+    out = jax.nn.dot_product_attention(
+        # Widened, because a CPU lacks the float16 algorithm that JAX would ask for.
+        *(x.astype(jnp.float32) for x in (args.q, args.k, args.v)),
+        mask=args.whole(args.mask),
+        bias=args.whole(args.bias),
+        key_value_seq_lengths=args.lengths,
+        scale=args.scale,
+        is_causal=args.causal,
+        local_window_size=None if args.window is None else (args.window, 0),
+        implementation="xla",
     )
+    return [out.astype(args.q.dtype)]
 
 
-def _xla(problem: Problem) -> Any:
-    # Widened, because a CPU lacks the float16 algorithm that JAX would ask for.
-    wide = {name: getattr(problem, name).astype(jnp.float32) for name in "qkv"}
-    options = _options(dataclasses.replace(problem, **wide))
-    return jax.nn.dot_product_attention(**options, implementation="xla")
+def _xla_backward(args: KernelArgs, out: Array, cotangent: Array) -> _Gradients:
+    (gradient,) = jax.vjp(_xla, args)[1]([cotangent])
+    return gradient.q, gradient.k, gradient.v, gradient.bias
 
 
-def _refused_by_jax(problem: Problem, device: Any) -> str | None:
-    if problem.cap:
+def _refused_by_jax(args: KernelArgs, device: Device) -> str | None:
+    if args.cap:
         return "it takes no soft cap"
-    return (
-        None if problem.v.shape[-1] == problem.q.shape[-1] else "its keys' and values' sizes differ"
+    return None if args.v.shape[-1] == args.q.shape[-1] else "its keys' and values' sizes differ"
+
+
+def _cudnn(args: KernelArgs) -> libraries.Cudnn:
+    bias = args.whole(args.mask)
+    if bias is not None:
+        bias = jnp.where(bias, 0, -_hidden_by_cudnn(args.q.dtype)).astype(args.q.dtype)
+    return libraries.Cudnn(
+        args.q, args.k, args.v, bias, args.lengths, args.scale, args.causal, args.window
     )
 
 
-def _cudnn(problem: Problem) -> Any:
-    return jax.nn.dot_product_attention(**_options(problem), implementation="cudnn")
+def _cudnn_backward(args: KernelArgs, out: Array, cotangent: Array, logsumexp: Array) -> _Gradients:
+    return *_cudnn(args).backward(out, cotangent, logsumexp), None
 
 
-def _refused_by_cudnn(problem: Problem, device: Any) -> str | None:
+def _hidden_by_cudnn(dtype: np.dtype) -> float:
+    """JAX's constants. cuDNN is wrong for the difference of two larger ones."""
+    return 2.0**15 if dtype == jnp.float16 else 2.0**41
+
+
+def _tracing_cudnn(target: _compat.Target) -> _Context | None:
+    """XLA compiles it only beside a GPU. With no device at all, a program is only looked at."""
+    return (
+        contextlib.nullcontext if not _has_a_device(target) or libraries.reaches_cudnn() else None
+    )
+
+
+def _refused_by_cudnn(args: KernelArgs, device: Device) -> str | None:
     if (version := _nvidia_version(device)) < (8, 0):
         return _wrong_device(device)
     widest = 256 if version == (9, 0) else 128  # In the backward pass.
-    if problem.q.shape[-1] % 8 or problem.q.shape[-1] > widest:
+    if args.q.shape[-1] % 8 or args.q.shape[-1] > widest:
         return f"its head size must be a multiple of 8, up to {widest} on this GPU"
-    if problem.bias is not None:  # A float32 one gives NaN gradients (jax#32242).
+    if args.bias is not None:  # A float32 one gives NaN gradients (jax#32242).
         return "it would round the bias to half. If that is a mask, pass booleans to jnp.where"
-    if problem.q.shape[2] > _CUDNN_GRID or not _examples_for_cudnn(problem):
+    if args.q.shape[2] > _CUDNN_GRID or not _examples_for_cudnn(args):
         return "one example has over 65,535 heads, or 2**31 elements or more"
-    return _refused_by_jax(problem, device)
+    return _refused_by_jax(args, device)
 
 
-def _length_for_cudnn(length: int, problem: Problem) -> int:
+def _length_for_cudnn(length: int, args: KernelArgs) -> int:
     """JAX trains only at even lengths, and a mask gives NaN at 64 mod 128 (pytorch#196678)."""
     length += length % 2
-    return length + 64 if problem.mask is not None and length % 128 == 64 else length
+    return length + 64 if args.mask is not None and length % 128 == 64 else length
 
 
-def _examples_for_cudnn(problem: Problem) -> int:
-    rows, keys = (_length_for_cudnn(x.shape[1], problem) for x in (problem.q, problem.k))
-    sizes = [rows * math.prod(problem.q.shape[2:]), keys * math.prod(problem.k.shape[2:])]
+def _examples_for_cudnn(args: KernelArgs) -> int:
+    sizes = (_length_for_cudnn(x.shape[1], args) * math.prod(x.shape[2:]) for x in (args.q, args.k))
     return min(_CUDNN_GRID, _CUDNN_ELEMENTS // max(sizes))
 
 
-def _tokamax(problem: Problem) -> Any:
-    import tokamax
-
-    if problem.bias is not None:
-        problem = dataclasses.replace(problem, bias=jnp.maximum(problem.bias, _LOWEST_BIAS))
-    return tokamax.dot_product_attention(
-        **_options(problem), logits_soft_cap=problem.cap, implementation="mosaic"
+def _tokamax(args: KernelArgs, bias: Array | None) -> libraries.Tokamax:
+    mask = args.whole(args.mask)
+    return libraries.Tokamax(
+        args.q, args.k, args.v, bias, mask, args.scale, args.cap, args.causal, args.window
     )
 
 
-def _refused_by_tokamax(problem: Problem, device: Any) -> str | None:
+def _bias_for_tokamax(args: KernelArgs) -> Array | None:
+    return None if args.bias is None else args.whole(jnp.maximum(args.bias, _LOWEST_BIAS))
+
+
+def _tokamax_backward(
+    args: KernelArgs, out: Array, cotangent: Array, row_max: Array, row_sum: Array
+) -> _Gradients:
+    bias, pull_back = jax.vjp(_bias_for_tokamax, args)
+    *gradients, of_bias = _tokamax(args, bias).backward(out, cotangent, row_max, row_sum)
+    return *gradients, None if bias is None else pull_back(of_bias)[0].bias
+
+
+def _tracing_tokamax(target: _compat.Target) -> _Context | None:
+    """It reads its target from the default device, so it needs at least a topology."""
+    return (lambda: jax.default_device(target.device)) if _has_a_device(target) else None
+
+
+def _refused_by_tokamax(args: KernelArgs, device: Device) -> str | None:
     if _devices.tpu_generation(device) < 5 and _nvidia_version(device) not in _TOKAMAX_GPUS:
         return _wrong_device(device)
     if importlib.util.find_spec("tokamax") is None:
         return "it is not installed. Install jmp_rewrite with its tokamax extra"
-    if not {problem.q.shape[-1], problem.v.shape[-1]} <= {64, 128}:
+    if not {args.q.shape[-1], args.v.shape[-1]} <= {64, 128}:
         return "its head size must be 64 or 128"  # Larger tiles do not fit shared memory.
-    if problem.cap and problem.bias is not None:
+    if args.cap and args.bias is not None:
         return "it would apply the soft cap after the bias"
     if device.platform != "tpu":
         return None
     limits = {
-        "float16": problem.q.dtype == jnp.float16,
-        "bias": problem.bias is not None,
-        "window": problem.window is not None,
-        "mask for each head": problem.mask is not None and problem.mask.shape[1] > 1,
-        "length that is not a multiple of 128": problem.q.shape[1] % 128
-        or problem.k.shape[1] % 128,
+        "float16": args.q.dtype == jnp.float16,
+        "bias": args.bias is not None,
+        "window": args.window is not None,
+        "mask for each head": args.mask is not None and args.mask.shape[1] > 1,
+        "length that is not a multiple of 128": args.q.shape[1] % 128 or args.k.shape[1] % 128,
     }
     return next((f"on a TPU it takes no {name}" for name, has in limits.items() if has), None)
 
 
-def _nvidia_version(device: Any) -> tuple[int, int]:
+def _has_a_device(target: _compat.Target) -> bool:
+    return isinstance(target.device, jax.Device) and target.device.platform != "cpu"
+
+
+def _nvidia_version(device: Device) -> tuple[int, int]:
     return _devices.nvidia_version(device.compute_capability) or (0, 0)
 
 
-def _wrong_device(device: Any) -> str:
+def _wrong_device(device: Device) -> str:
     return f"it does not run on this device ({device.device_kind})"
 
 
-BACKENDS = {
+BACKENDS = {  # The best first.
     "cudnn": Backend(
-        _cudnn,
-        _refused_by_cudnn,
-        statistics=1,
+        forward=lambda args: _cudnn(args).forward(),
+        backward=_cudnn_backward,
+        residuals=("logsumexp",),
+        refusal=_refused_by_cudnn,
+        tracing=_tracing_cudnn,
         takes_lengths=True,
-        hides_by=lambda dtype: 2.0**15 if dtype == jnp.float16 else 2.0**41,
+        hides_by=_hidden_by_cudnn,
         padded_length=_length_for_cudnn,
         most_examples=_examples_for_cudnn,
     ),
-    "tokamax": Backend(_tokamax, _refused_by_tokamax, statistics=2),
-    "xla": Backend(_xla, _refused_by_jax, takes_lengths=True),
+    "tokamax": Backend(
+        forward=lambda args: _tokamax(args, _bias_for_tokamax(args)).forward(),
+        backward=_tokamax_backward,
+        residuals=("row_max", "row_sum"),
+        refusal=_refused_by_tokamax,
+        tracing=_tracing_tokamax,
+        takes_a_bias_unasked=False,
+    ),
+    "xla": Backend(_xla, _xla_backward, (), _refused_by_jax, is_plain_ops=True, takes_lengths=True),
 }
+AUTOMATIC = [name for name, backend in BACKENDS.items() if not backend.is_plain_ops]

@@ -9,6 +9,7 @@ from jax.extend.core import Primitive
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jmp_rewrite import _compat
+from jmp_rewrite._kernels.attention.adapter import RESIDUALS
 from jmp_rewrite._kernels.attention.steps import Spec
 
 _Names = list[list[str]]
@@ -44,13 +45,13 @@ def partition(primitive: Primitive, backward: bool, mesh: Any, operands: Any, *,
 def _axis_names(backward: bool, avals: Sequence[Any], spec: Spec) -> tuple[_Names, _Names]:
     """Of the operands and of the results."""
     batch = [f"b{i}" for i in range(len(avals[0].shape) - 4)]
-    q, k, v, out, statistic = ([*batch, *axes] for axes in ("thgd", "shd", "she", "thge", "hgt"))
-    results = [out, statistic, statistic]
+    q, k, v, out, residual = ([*batch, *axes] for axes in ("thgd", "shd", "she", "thge", "hgt"))
+    results = [out, *[residual] * RESIDUALS]
     arrays = avals[3 : -len(results) - 1] if backward else avals[3:]
     operands = [q, k, v] + [
         [
             name if size > 1 else f"u{n}_{i}"
-            for i, (name, size) in enumerate(zip([*statistic, "s"], x.shape, strict=True))
+            for i, (name, size) in enumerate(zip([*residual, "s"], x.shape, strict=True))
         ]
         for n, x in enumerate(arrays)
     ]

@@ -1,6 +1,6 @@
 """Attention as three primitives, so that it has every derivative although a kernel has only one.
 
-`forward` also returns the rows' statistics. Its tangent is `tangent`, whose transpose is
+`forward` also returns the kernel's residuals. Its tangent is `tangent`, whose transpose is
 `backward`. Forward mode and second derivatives use plain ops.
 """
 
@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad
 from jax.sharding import PartitionSpec
 
-from jmp_rewrite import _compat
+from jmp_rewrite import _compat, _primitives
 from jmp_rewrite._kernels import lowering
 from jmp_rewrite._kernels.attention import adapter, dispatch, maths, partition
 from jmp_rewrite._kernels.attention.steps import Spec
 
-_RESULTS = 3
+_RESULTS = 1 + adapter.RESIDUALS
 
 
 class _Parts(NamedTuple):
@@ -41,33 +42,31 @@ class _Primitives(NamedTuple):
     backward: Primitive
 
 
-def attend(*operands: Any, spec: Spec) -> Any:
+def attend(*operands: Array, spec: Spec) -> Array:
     mesh = jax.typeof(operands[0]).sharding.mesh
     is_abstract = not mesh.empty and mesh.abstract_device is None
     primitives = _ON_AN_ABSTRACT_MESH if is_abstract else _ON_DEVICES
     return primitives.forward.bind(*operands, spec=spec)[0]
 
 
-def _forward(*operands: Any, spec: Spec) -> list[Any]:
-    out = maths.reference(*operands, spec=spec)
-    return [out, *adapter.no_statistics(out)]
+def _forward(*operands: Array, spec: Spec) -> list[Array]:
+    return adapter.without_residuals(maths.reference(*operands, spec=spec))
 
 
-def _tangent(*flat: Any, spec: Spec) -> list[Any]:
+def _tangent(*flat: Array, spec: Spec) -> list[Array]:
     parts = _Parts.of(flat, len(spec.moving))
     fun, primals = maths.of_moving(maths.reference, parts.operands, spec)
     return [jax.jvp(fun, primals, list(parts.linear))[1]]
 
 
-def _backward(*flat: Any, spec: Spec) -> list[Any]:
-    parts = _Parts.of(flat, 1)
-    fun, primals = maths.of_moving(maths.reference, parts.operands, spec)
-    return list(jax.vjp(fun, *primals)[1](*parts.linear))
+def _backward(*flat: Array, spec: Spec) -> list[Array]:
+    operands, _, (cotangent,) = _Parts.of(flat, 1)
+    return maths.gradients(maths.reference, operands, cotangent, spec)
 
 
 def _forward_kernel(platform: str | None, target: Any, avals: Any, *, spec: Spec) -> Any:
     passes = dispatch.passes_for(platform, target, avals, spec)
-    return passes and _compat.without_dead_code(functools.partial(passes.forward, spec=spec))
+    return passes and _compat.without_dead_code(passes.forward)
 
 
 def _backward_kernel(platform: str | None, target: Any, avals: Any, *, spec: Spec) -> Any:
@@ -76,7 +75,7 @@ def _backward_kernel(platform: str | None, target: Any, avals: Any, *, spec: Spe
 
     def run(*flat: Any) -> list[Any]:
         operands, saved, (cotangent,) = _Parts.of(flat, 1)
-        return passes.backward(operands, saved, cotangent, spec)
+        return passes.backward(operands, saved, cotangent)
 
     return _compat.without_dead_code(run)
 
@@ -84,8 +83,8 @@ def _backward_kernel(platform: str | None, target: Any, avals: Any, *, spec: Spe
 def _forward_types(q: Any, k: Any, v: Any, *_: Any, spec: Spec) -> list[Any]:
     rows_last = lambda axes: (*axes[:-4], axes[-3], axes[-2], axes[-4])
     sharding = q.sharding.update(spec=PartitionSpec(*rows_last(tuple(q.sharding.spec))))
-    statistic = q.update(shape=rows_last(q.shape), dtype=jnp.dtype("float32"), sharding=sharding)
-    return [q.update(shape=(*q.shape[:-1], v.shape[-1])), statistic, statistic]
+    residual = q.update(shape=rows_last(q.shape), dtype=jnp.dtype("float32"), sharding=sharding)
+    return [q.update(shape=(*q.shape[:-1], v.shape[-1])), *[residual] * adapter.RESIDUALS]
 
 
 def _tangent_types(*avals: Any, spec: Spec) -> list[Any]:
@@ -124,32 +123,35 @@ def _batch(primitive: Primitive, axis: Any, operands: Any, dims: Any, *, spec: S
         results = primitive.bind(*operands, spec=spec)
         return results, [None] * len(results)
     mapped = [
-        x[None] if dim is None and i in spec.masks else _compat.batch_first(axis, x, dim)
+        x[None]
+        if dim is None and i - 3 in spec.formula.mask_arrays
+        else _compat.batch_first(axis, x, dim)
         for i, (x, dim) in enumerate(zip(operands, dims, strict=True))
     ]
     results = primitive.bind(*mapped, spec=spec)
     return results, [0] * len(results)
 
 
-def _primitive(name: str, result_types: Callable[..., Any]) -> Primitive:
-    primitive = Primitive(name)
-    primitive.multiple_results = True
-    primitive.def_abstract_eval(result_types)
-    ad.primitive_jvps[primitive] = functools.partial(_jvp_through_xla, primitive)
-    batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
+def _primitive(name: str, through_xla: Callable[..., list[Array]], **rules: Any) -> Primitive:
+    rules.setdefault("jvp", lambda *args, spec: _jvp_through_xla(primitive, *args, spec=spec))
+    batch = lambda *args, spec: _batch(primitive, *args, spec=spec)
+    primitive: Primitive = _primitives.define(name, batch=batch, multiple_results=True, **rules)
+    THROUGH_XLA[primitive] = through_xla
     return primitive
 
 
 def _define(needs_devices: bool) -> _Primitives:
-    forward = _primitive("attention_forward", _forward_types)
-    tangent = _primitive("attention_tangent", _tangent_types)
-    backward = _primitive("attention_backward", _backward_types)
-    defined = _Primitives(forward, tangent, backward)
-    THROUGH_XLA.update({forward: _forward, tangent: _tangent, backward: _backward})
-    ad.primitive_jvps[forward] = functools.partial(_forward_jvp, defined)
-    ad.primitive_transposes[tangent] = functools.partial(_transpose, backward)
-    tangent.def_impl(_tangent)
-    mlir.register_lowering(tangent, mlir.lower_fun(_tangent))
+    jvp = lambda *args, spec: _forward_jvp(defined, *args, spec=spec)
+    forward = _primitive("attention_forward", _forward, abstract_eval=_forward_types, jvp=jvp)
+    backward = _primitive("attention_backward", _backward, abstract_eval=_backward_types)
+    tangent = _primitive(
+        "attention_tangent",
+        _tangent,
+        abstract_eval=_tangent_types,
+        impl=_tangent,
+        transpose=functools.partial(_transpose, backward),
+    )
+    defined: _Primitives = _Primitives(forward, tangent, backward)
     for primitive, choose in ((forward, _forward_kernel), (backward, _backward_kernel)):
         lowering.define(
             primitive,

@@ -8,26 +8,37 @@ import functools
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jmp_rewrite import _compat, _devices
 from jmp_rewrite._kernels.attention import adapter, maths
-from jmp_rewrite._kernels.attention.backends import BACKENDS, Problem
-from jmp_rewrite._kernels.attention.steps import Bias, Hide, Scale, Spec, Step, Tanh
+from jmp_rewrite._kernels.attention.backends import AUTOMATIC, BACKENDS, KernelArgs
+from jmp_rewrite._kernels.attention.steps import (
+    Band,
+    Bias,
+    Formula,
+    Hide,
+    Refused,
+    Scale,
+    ScoreStep,
+    Spec,
+    Tanh,
+)
 
 _TILE = 128  # Kernels treat the last, partial tile of a length in ways of their own.
 _TOLERANCE = 4  # In the dtype's epsilons. Kernels that are right stay under one.
 _BATCH, _HEADS, _WINDOW, _CAP = 2, 2, 40, 2.0
 
 
-class _Kind(NamedTuple):
+class _TrialCase(NamedTuple):
     """The attentions that one trial stands for."""
 
-    dtype: Any
+    dtype: np.dtype
     rows: int
     keys: int
     features: int
@@ -41,36 +52,48 @@ class _Kind(NamedTuple):
     bias_heads: int
 
     @classmethod
-    def of(cls, problem: Problem) -> "_Kind":
-        (_, rows, heads, features), (_, keys, key_heads, values) = problem.q.shape, problem.v.shape
+    def of(cls, args: KernelArgs) -> "_TrialCase":
+        (_, rows, heads, features), (_, keys, key_heads, values) = args.q.shape, args.v.shape
         heads_of = lambda x: 0 if x is None else min(x.shape[1], _HEADS)
         return cls(
-            dtype=problem.q.dtype,
+            dtype=args.q.dtype,
             rows=_length_like(rows) + _TILE * (rows > keys),
             keys=_length_like(keys) + _TILE * (keys > rows),
             features=features,
             value_features=values,
             groups=min(heads // key_heads, 2),
-            causal=problem.causal,
-            window=problem.window is not None,
-            cap=problem.cap is not None,
-            lengths=problem.lengths is not None,
-            mask_heads=heads_of(problem.mask),
-            bias_heads=heads_of(problem.bias),
+            causal=args.causal,
+            window=args.window is not None,
+            cap=args.cap is not None,
+            lengths=args.lengths is not None,
+            mask_heads=heads_of(args.mask),
+            bias_heads=heads_of(args.bias),
         )
 
 
-def refusal(spec: Spec, avals: Sequence[Any], warn: bool = False) -> str | None:
+def first_that_takes(spec: Spec, avals: Sequence[jax.ShapeDtypeStruct]) -> Spec:
+    """With the kernel that takes this attention, for a `spec` that names one or says "auto"."""
+    is_automatic, reasons = spec.kernel == "auto", []
+    for kernel in AUTOMATIC if is_automatic else [spec.kernel]:
+        if is_automatic and spec.formula.biases and not BACKENDS[kernel].takes_a_bias_unasked:
+            reason: str | None = f"only Policy(attention={kernel!r}) gives it a bias"
+        elif not (reason := refusal(spec._replace(kernel=kernel), avals, warn=is_automatic)):
+            return spec._replace(kernel=kernel)
+        reasons.append(f"{kernel}: {reason}")
+    raise Refused("; ".join(reasons))
+
+
+def refusal(spec: Spec, avals: Sequence[jax.ShapeDtypeStruct], warn: bool = False) -> str | None:
     """Why the kernel that `spec` names does not take this attention, as words for a report.
 
     With `warn`, the user is told once of a kernel that fails its trial.
     """
-    problem = _problem(spec, tuple(avals))
-    if reason := BACKENDS[spec.kernel].refusal(problem, spec.device):
+    backend, args = BACKENDS[spec.kernel], _kernel_args(spec, tuple(avals))
+    if reason := backend.refusal(args, spec.device):
         return reason
-    if spec.kernel == "xla" or (local := _devices.local_device_like(spec.device)) is None:
+    if backend.is_plain_ops or (local := _devices.local_device_like(spec.device)) is None:
         return None
-    if not (failure := _failure(spec._replace(steps=()), _Kind.of(problem), local)):
+    if not (failure := _failure(spec._replace(formula=Formula()), _TrialCase.of(args), local)):
         return None
     if warn and not (told := _told(spec.kernel)):
         told.append(failure)
@@ -89,10 +112,9 @@ def _told(kernel: str) -> list[str]:
 
 
 @_compat.cache_traces
-def _problem(spec: Spec, avals: tuple[Any, ...]) -> Problem:
-    backend = BACKENDS[spec.kernel]
+def _kernel_args(spec: Spec, avals: tuple[jax.ShapeDtypeStruct, ...]) -> KernelArgs:
     with _compat.without_mesh_axes(jax.sharding.get_abstract_mesh()):
-        return jax.eval_shape(functools.partial(adapter.problem, backend, spec=spec), *avals)
+        return jax.eval_shape(functools.partial(adapter.kernel_args, spec=spec), *avals)
 
 
 def _length_like(length: int) -> int:
@@ -101,35 +123,35 @@ def _length_like(length: int) -> int:
 
 
 @_compat.cache_until_cleared
-def _failure(spec: Spec, kind: _Kind, device: Any) -> str | None:
+def _failure(spec: Spec, case: _TrialCase, device: jax.Device) -> str | None:
     # The user's function is being traced, and a new thread is outside that trace and its mesh.
     with ThreadPoolExecutor(1) as pool:
         try:
-            errors = pool.submit(_errors, spec, kind, device).result()
+            errors = pool.submit(_errors, spec, case, device).result()
         except Exception as error:  # Libraries and compilers refuse with errors of any type.
             return (str(error).strip() or repr(error)).partition("\n")[0].rstrip(".")
     for name, distance in zip(("result", "gradient"), errors, strict=True):
-        if not distance <= _TOLERANCE * float(jnp.finfo(kind.dtype).eps):
+        if not distance <= _TOLERANCE * float(jnp.finfo(case.dtype).eps):
             return f"its {name} is off by {distance:.1%}"
     return None
 
 
-def _errors(spec: Spec, kind: _Kind, device: Any) -> tuple[float, float]:
+def _errors(spec: Spec, case: _TrialCase, device: jax.Device) -> tuple[float, float]:
     """Of the result and of the worst gradient, relative to float32."""
-    steps, operands, cotangent = _example(kind)
-    spec, backend = spec._replace(steps=steps), BACKENDS[spec.kernel]
+    formula, operands, cotangent = _example(case)
+    spec = spec._replace(formula=formula)
 
-    def by_the_kernel(cotangent: Any, *operands: Any) -> list[Any]:
-        saved = adapter.forward(backend, *operands, spec=spec)
-        return [saved[0], *adapter.backward(backend, operands, saved, cotangent, spec)]
+    def by_the_kernel(cotangent: Array, *operands: Array) -> list[Array]:
+        saved = adapter.forward(*operands, spec=spec)
+        return [saved[0], *adapter.backward(operands, saved, cotangent, spec)]
 
-    def by_plain_ops(cotangent: Any, *operands: Any) -> list[Any]:
+    def by_plain_ops(cotangent: Array, *operands: Array) -> list[Array]:
         fun, primals = maths.of_moving(maths.reference, operands, spec)
         out, pull_back = jax.vjp(fun, *(x.astype(jnp.float32) for x in primals))
         return [out, *pull_back(cotangent.astype(jnp.float32))]
 
     @jax.jit
-    def distances(*arrays: Any) -> Any:
+    def distances(*arrays: Array) -> Array:
         actual = _compat.without_dead_code(by_the_kernel)(*arrays)
         with jax.default_matmul_precision("highest"):
             pairs = zip(actual, by_plain_ops(*arrays), strict=True)
@@ -141,28 +163,27 @@ def _errors(spec: Spec, kind: _Kind, device: Any) -> tuple[float, float]:
     return found[0], found[1:].max()
 
 
-def _example(kind: _Kind) -> tuple[tuple[Step, ...], list[Any], Any]:
+def _example(case: _TrialCase) -> tuple[Formula, list[np.ndarray], np.ndarray]:
     rng = np.random.default_rng(0)
-    half = lambda *shape: rng.standard_normal((_BATCH, *shape)).astype(kind.dtype)
-    scores = lambda heads: (_BATCH, heads, 1, kind.rows, kind.keys)
-    steps: list[Step] = [Scale(kind.features**-0.5)]
-    steps += [Scale(1 / _CAP), Tanh(), Scale(_CAP)] if kind.cap else []
-    arrays: list[Any] = []
-    if kind.mask_heads:
-        arrays.append(rng.random(scores(kind.mask_heads)) < 0.7)
-    if kind.lengths:
-        arrays.append(np.array([kind.keys, kind.keys // 3], np.int32).reshape(_BATCH, 1, 1, 1, 1))
-    masks = tuple(range(len(arrays)))
-    if kind.mask_heads:  # No row is lost, so that the kernel computes all of them.
-        arrays[0][..., np.arange(kind.rows), np.arange(kind.rows) % kind.keys] = True
-    if kind.bias_heads:
-        steps.append(Bias(len(arrays)))
-        arrays.append(rng.standard_normal(scores(kind.bias_heads), np.float32))
-    if masks or kind.causal:
-        window = _WINDOW if kind.window else None
-        steps.append(Hide(-np.inf, causal=kind.causal, window=window, arrays=masks))
+    half = lambda *shape: rng.standard_normal((_BATCH, *shape)).astype(case.dtype)
+    scores = lambda heads: (_BATCH, heads, 1, case.rows, case.keys)
+    steps: list[ScoreStep] = [Scale(case.features**-0.5)]
+    steps += [Scale(1 / _CAP), Tanh(), Scale(_CAP)] if case.cap else []
+    biases, masks = [], []
+    if case.mask_heads:
+        masks.append(rng.random(scores(case.mask_heads)) < 0.7)
+        # No row is empty, so that the kernel computes all of them.
+        masks[0][..., np.arange(case.rows), np.arange(case.rows) % case.keys] = True
+    if case.lengths:
+        masks.append(np.array([case.keys, case.keys // 3], np.int32).reshape(_BATCH, 1, 1, 1, 1))
+    if case.bias_heads:
+        steps.append(Bias())
+        biases.append(rng.standard_normal(scores(case.bias_heads), np.float32))
+    if masks or case.causal:
+        band = Band(case.causal, _WINDOW if case.window else None, ())
+        steps.append(Hide(-np.inf, bounds=tuple(band.bounds), array_count=len(masks)))
     q, cotangent = (
-        half(kind.rows, _HEADS, kind.groups, n) for n in (kind.features, kind.value_features)
+        half(case.rows, _HEADS, case.groups, n) for n in (case.features, case.value_features)
     )
-    k, v = (half(kind.keys, _HEADS, n) for n in (kind.features, kind.value_features))
-    return tuple(steps), [q, k, v, *arrays], cotangent
+    k, v = (half(case.keys, _HEADS, n) for n in (case.features, case.value_features))
+    return Formula.of(steps), [q, k, v, *biases, *masks], cotangent

@@ -12,7 +12,7 @@ from scipy.special import softmax
 from jmp_rewrite._fuse.conditions import Index
 from jmp_rewrite._fuse.masks import Masks
 from jmp_rewrite._ir import build
-from jmp_rewrite._kernels.attention.steps import Bias, Hide, NormalForm, Refused, Scale, Shift, Tanh
+from jmp_rewrite._kernels.attention.steps import Bias, Hide, Formula, Refused, Scale, Shift, Tanh
 
 seeded = settings(max_examples=200, deadline=None, derandomize=True, database=None)
 RNG = np.random.default_rng(0)
@@ -23,17 +23,17 @@ steps = st.one_of(
     st.builds(Scale, st.sampled_from([0.125, 0.7, 3.0])),
     st.builds(Shift, st.sampled_from([-2.0, 40.0, 1e6])),
     st.just(Tanh()),
-    st.just(Bias(0)),
+    st.just(Bias()),
     st.builds(
         Hide,
         st.sampled_from([-np.inf, -1e30, -1e9, -1e4]),
         st.booleans(),
-        arrays=st.sampled_from([(0,), (1,)]),
+        array_count=st.just(1),
     ),
 )
 
 
-def apply(scores, step):
+def apply(scores, step, position):
     match step:
         case Scale(factor):
             return scores * factor
@@ -42,29 +42,29 @@ def apply(scores, step):
         case Bias():
             return scores + BIAS
         case Hide(fill, additive):
-            return np.where(KEPT[step.arrays[0]], scores, scores + fill if additive else fill)
+            return np.where(KEPT[position % 2], scores, scores + fill if additive else fill)
     return np.tanh(scores)
 
 
 @seeded
 @given(st.lists(steps, max_size=5))
 def test_rows_that_keep_a_key_get_the_weights_of_the_steps(chain):
-    expected = SCORES
+    expected, position = SCORES, 0
     for step in chain:
-        expected = apply(expected, step)
+        expected, position = apply(expected, step, position), position + step.array_count
     with contextlib.suppress(Refused):
-        form = NormalForm.of(chain)
+        form = Formula.of(chain)
         scores = form.scale * SCORES
         scores = form.cap * np.tanh(scores / form.cap) if form.cap else scores
         scores = scores + sum(factor * BIAS for _, factor in form.biases)
-        scores = np.where(KEPT[form.mask_arrays].all(0), scores, -np.inf)
+        scores = np.where(KEPT[[i % 2 for i in form.mask_arrays]].all(0), scores, -np.inf)
         np.testing.assert_allclose(softmax(scores, -1), softmax(expected, -1), atol=1e-9)
 
 
 @seeded
 @given(st.floats(-(2.0**100), -(2.0**14), width=32), st.floats(-0.99, 0.99))
 def test_an_addition_swallows_what_it_is_said_to(fill, share):
-    (mask,) = NormalForm.of([Hide(fill, additive=True)]).masks
+    (mask,) = Formula.of([Hide(fill, additive=True)]).masks
     assert np.float32(share * mask.swallows) + np.float32(fill) == np.float32(fill)
 
 
@@ -108,7 +108,7 @@ formulas = st.recursive(
 @given(formulas)
 def test_a_mask_that_is_read_as_bounds_is_those_bounds(formula):
     graph = build.trace(lambda: [jnp.where(formula(jnp), 0.0, -1e9)], [])
-    choice = Masks({}).choice(graph.outputs[0], (ROWS, KEYS))
+    choice = Masks({}).two_valued(graph.outputs[0], (ROWS, KEYS))
     if choice and all(isinstance(c, Index) for c in choice.conditions):
         row, key = np.indices((ROWS, KEYS))
         holds = np.ones((ROWS, KEYS), bool)

@@ -1,0 +1,119 @@
+"""Gives each attention to a kernel or to blocks, or notes in its first product's site why not."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from jmp_rewrite._fuse import attention, blocks, chains, kernel_call, precision, sharing
+from jmp_rewrite._fuse.attention import NoAttention
+from jmp_rewrite._fuse.masks import Masks
+from jmp_rewrite._fuse.options import Options
+from jmp_rewrite._ir import products
+from jmp_rewrite._ir.graph import Graph, Node, pruned, subgraph
+from jmp_rewrite._ir.outcomes import Outcome, Pattern, Route, SoftmaxRole
+from jmp_rewrite._kernels.attention.steps import Refused
+
+
+class _ReadElsewhere(Refused):
+    def __init__(self) -> None:
+        super().__init__(
+            "its scores or weights are returned or read elsewhere. To train, write "
+            "jax.grad(autocast(f)), not autocast(jax.grad(f))"
+        )
+
+
+def fuse_attention(graph: Graph, options: Options, masks: Masks) -> Graph:
+    replaced: dict[Node, list[Node]] = {}
+    noted: dict[Node, list[Node]] = {}
+    shared = sharing.Shared()
+    for softmax in chains.unexamined_softmaxes(graph):
+        chain = chains.through(graph, softmax)
+        if not chain or (softmax.name != "softmax" and not _is_taken_apart(chain, softmax)):
+            continue
+        try:
+            if chain[-1] in replaced:
+                raise Refused("its second product is another attention's too")
+            replaced[chain[-1]] = _replacement(graph, chain, softmax, options, masks, shared)
+        except Refused as refusal:
+            noted |= _as_written(chain[0], softmax, refusal, options)
+    if not (new := noted | replaced):
+        return graph
+    nodes = [made for node in graph.nodes for made in new.get(node, [node])]
+    return pruned(subgraph(graph.inputs, nodes, graph.outputs))
+
+
+def _is_taken_apart(chain: Sequence[Node], softmax: Node) -> bool:
+    """Whether it looks like an attention of which other code, such as its derivative, reads a part.
+
+    Under `checkpoint`, the backward pass's product is the only second product that is left.
+    """
+    first, *_, second = chain
+    is_read = softmax.name != "softmax" or second.computes_cotangents
+    expands = all(v.size < first.outputs[0].size for v in first.inputs)
+    return is_read and expands and not any(node.computes_cotangents for node in chain[:-1])
+
+
+def _replacement(
+    graph: Graph,
+    chain: Sequence[Node],
+    softmax: Node,
+    options: Options,
+    masks: Masks,
+    shared: sharing.Shared,
+) -> list[Node]:
+    """The nodes that take the second product's place."""
+    if _is_taken_apart(chain, softmax):
+        _check(chain, options)
+        raise _ReadElsewhere
+    try:
+        found = attention.match(graph, chain, softmax, masks)
+    except Refused as refusal:
+        is_batched = bool(products.batch_axes(chain[0])[0])
+        raise refusal if is_batched else NoAttention(str(refusal)) from None
+    _check(found.nodes, options)
+    if _is_read_elsewhere(graph, found.nodes):
+        raise _ReadElsewhere
+    if options.attention == "blocks":
+        return blocks.nodes_for(graph, found, options, masks, shared, "")
+    try:
+        return [kernel_call.node_for(found, options)]
+    except Refused as refusal:
+        return blocks.nodes_for(graph, found, options, masks, shared, str(refusal))
+
+
+def _check(nodes: Sequence[Node], options: Options) -> None:
+    if options.attention == "off":
+        raise Refused("Policy.attention is 'off'")
+    for node in nodes:
+        if node.kept:
+            raise Refused(f"its {node.name} runs as written: {node.kept.value}")
+        if node.name in options.overridden:
+            raise Refused(f"Policy.ops names its {node.name}")
+    for dot in (nodes[0], nodes[-1]):
+        if asked := products.asked_precision(dot):
+            raise Refused(asked.value)
+        if not all(map(precision.may_fuse, (*dot.inputs, *dot.outputs))):
+            raise Refused("it is not float32 code")
+    if products.contraction_size(nodes[0]) <= products.MAX_GEOMETRY_CONTRACTION:
+        raise Refused("its heads have 4 features or fewer")
+
+
+def _is_read_elsewhere(graph: Graph, nodes: Sequence[Node]) -> bool:
+    readers = (reader for node in nodes[:-1] for v in node.outputs for reader in graph.readers[v])
+    weighs_itself = all(v.node in nodes for v in nodes[-1].inputs)
+    return weighs_itself or not all(reader in nodes for reader in readers)
+
+
+def _as_written(
+    first: Node, softmax: Node, refusal: Refused, options: Options
+) -> dict[Node, list[Node]]:
+    """The nodes of a chain that stays, with the reason. Its scores are still held in float32."""
+    assert first.site is not None
+    pattern = Pattern.SOFTMAX if isinstance(refusal, NoAttention) else Pattern.ATTENTION
+    is_read = isinstance(refusal, _ReadElsewhere)
+    outcome = Outcome(pattern, Route.AS_WRITTEN, str(refusal), is_read_elsewhere=is_read)
+    noted = {first: [dataclasses.replace(first, site=first.site._replace(fusion=outcome))]}
+    if softmax.name == "softmax":
+        is_exact = pattern is Pattern.ATTENTION and options.attention != "off"
+        role = SoftmaxRole.ATTENTION if is_exact else SoftmaxRole.PLAIN
+        noted[softmax] = [dataclasses.replace(softmax, params={**softmax.params, "role": role})]
+    return noted
