@@ -27,7 +27,7 @@ def dtypes(f):
 
 
 def test_switches_reach_a_compiled_function():
-    big = jnp.zeros(8).at[0].set(2**17 + 64)
+    big = jnp.zeros((1, 8)).at[0, 0].set(2**17 + 64)
     f = as_planned(amp.autocast(lambda x: x @ jnp.ones(8)))
     amp.enable(dtype="float16")
     assert f(big) == jnp.inf

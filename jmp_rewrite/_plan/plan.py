@@ -16,6 +16,7 @@ from jmp_rewrite._ir.reasons import Note, Reason
 from jmp_rewrite._plan import facts, float8, guards, uses
 from jmp_rewrite._plan.analysis import Analysis, analyze
 from jmp_rewrite._plan.causes import Demand
+from jmp_rewrite._plan.differences import Provenance
 from jmp_rewrite._plan.facts import Fact, Origin, Rounded
 from jmp_rewrite._plan.rules import Format, Rules
 from jmp_rewrite._plan.uses import Use
@@ -98,7 +99,8 @@ def plan(graph: Graph, context: Context) -> Plan:
     planner = _Planner(analysis, context)
     steps = tuple(map(planner.step, graph.nodes))
     out_formats = tuple(map(planner.formats.get, graph.outputs))
-    out_facts = tuple(map(analysis.fact, graph.outputs))
+    # Provenance differs between layers that are otherwise planned alike.
+    out_facts = tuple(analysis.fact(v)._replace(provenance=Provenance()) for v in graph.outputs)
     decisions = (Plan, context.rules, context.in_formats, out_facts, steps)
     result = Plan(graph, context.rules, context.in_formats, steps, out_formats, out_facts)
     return graph.memo.setdefault(decisions, result)
