@@ -5,8 +5,9 @@ import pytest
 from helpers import normal, products
 
 import jmp_rewrite as amp
+from jmp_rewrite._compat.attention import KernelArgs
 from jmp_rewrite._devices import Device
-from jmp_rewrite._kernels.attention.backends import BACKENDS, KernelArgs
+from jmp_rewrite._kernels.attention.backends import BACKENDS
 
 ARCHITECTURES = {
     None: "5.2 6.0 6.1 gfx803 gfx900 gfx902 gfx909 gfx90c gfx1010 gfx1013",

@@ -114,19 +114,6 @@ def on_one_device(ctx: Any) -> Any:
     return ctx.replace(module_context=ctx.module_context.replace(axis_context=local))
 
 
-def without_dead_code(fun: Callable[..., Sequence[Any]]) -> Callable[..., list[Any]]:
-    """Spares XLA the kernels whose results `fun` does not use."""
-    from jax._src.interpreters import partial_eval as pe
-
-    def run(*operands: Any) -> list[Any]:
-        traced = jax.make_jaxpr(fun)(*operands)
-        jaxpr = pe.convert_constvars_jaxpr(traced.jaxpr)
-        jaxpr, _ = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
-        return jax.core.eval_jaxpr(jaxpr, (), *traced.consts, *operands)
-
-    return run
-
-
 def batch_first(axis: Any, x: Any, dim: int | None) -> Any:
     """Moves a batching rule's axis to the front of `x`, or broadcasts `x` along it."""
     from jax._src.interpreters import batching

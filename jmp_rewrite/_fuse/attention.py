@@ -95,7 +95,7 @@ def match(graph: Graph, chain: Sequence[Node], softmax: Node, masks: Masks) -> A
         return Attention(nodes, softmax, roles, q, k, v, start, result, edits, after, pair)
 
     # Rows and groups of heads are both the queries' alone. Only a mask or a size tells them apart.
-    candidates = [(f,) for f in reversed(roles.groups)] or [()]
+    candidates: list[Axis] = [(f,) for f in reversed(roles.groups)] or [()]
     found = (read(roles._replace(rows=r).for_operands(q.layout, k.layout)) for r in candidates)
     return max(found, key=lambda x: (_bounds_its_rows(x), x.roles.size(x.roles.rows)))
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jmp_rewrite import _compat, _cost
-from jmp_rewrite._compat import Branch, Call, Kind, NewBody
+from jmp_rewrite._compat import Aval, Branch, Call, Kind, NewBody
 from jmp_rewrite._fuse import dropout, regions, scores, sharing, skipping, tiles
 from jmp_rewrite._fuse.attention import Attention
 from jmp_rewrite._fuse.layouts import flat
@@ -144,13 +144,14 @@ class _BlocksBuilder:
     def _whole_if(self, needed: Value) -> Value:
         tile_bytes = max(1, regions.float32_bytes(self.region.product) // _FALLBACK_TILES)
         body = tiles.tile(self.splitter.body(self.region.length), tile_bytes, self.splitter.outcome)
-        call = Call(Kind.REGION, [Branch(None, range(1, len(self.inputs) + 1))], _only_if)
+        avals, branch = [body.outputs[0].aval], Branch(None, range(1, len(self.inputs) + 1))
+        call = Call(Kind.REGION, [branch], functools.partial(_only_if, avals))
         site = self.region.nodes[-1].site
         assert site is not None
         node = Node(
             "cond", None, {}, ops.UNKNOWN, sharing.empty_site(site), call=call, bodies=[body]
         )
-        return self.builder.append(node, [needed, *self.inputs], [body.outputs[0].aval])[0]
+        return self.builder.append(node, [needed, *self.inputs], avals)[0]
 
     def _empty_rows(self, guard: RowGuard, *operands: Array) -> Array:
         """In the result's layout."""
@@ -175,9 +176,9 @@ def _rescaled_sum(share: float, near: Array, *far: Array) -> Array:
     return sum(far, share * near)
 
 
-def _as_a_jit() -> Callable[[Sequence[NewBody], Sequence[Array]], list[Array]]:
+def _as_a_jit() -> Callable[..., list[Array]]:
     @functools.cache
-    def jitted(body: NewBody) -> Callable[..., list[Array]]:
+    def jitted(body: Callable[..., list[Array]]) -> Callable[..., list[Array]]:
         def attention_in_blocks(*operands: Array) -> list[Array]:
             return body(*operands)
 
@@ -186,9 +187,11 @@ def _as_a_jit() -> Callable[[Sequence[NewBody], Sequence[Array]], list[Array]]:
     return lambda bodies, operands: jitted(bodies[0])(*operands)
 
 
-def _only_if(branches: Sequence[NewBody], operands: Sequence[Array]) -> list[Array]:
+def _only_if(
+    avals: Sequence[Aval], branches: Sequence[NewBody], operands: Sequence[Array]
+) -> list[Array]:
     """Zeros if the first operand is false. Nothing is saved but the operands."""
     (body,) = branches
-    zeros = lambda *_: [_compat.zeros(v.aval) for v in body.graph.outputs]
+    zeros = lambda *_: list(map(_compat.zeros, avals))
     run = jax.checkpoint(lambda *xs: body(*xs), prevent_cse=False)
     return jax.checkpoint(lambda needed, *xs: lax.cond(needed, run, zeros, *xs))(*operands)

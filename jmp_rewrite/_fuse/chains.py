@@ -41,7 +41,8 @@ def with_branches(graph: Graph, chain: Sequence[Node], softmax: Node) -> list[No
         new = [reader for reader in readers if reader.op.elementwise and reader not in reached]
         reached += dict.fromkeys(new) if len(reached) < 2 * _MAX_CHAIN else ()
     outside = {v for node in (*reached, softmax) for v in node.inputs if v.node not in reached}
-    return [chain[0], *needed_for(softmax.outputs, {*outside, *chain[0].outputs}), *after]
+    given = {*outside, *chain[0].outputs} - {*softmax.outputs}
+    return [chain[0], *needed_for(softmax.outputs, given), *after]
 
 
 def calls_around(graph: Graph, softmax: Node) -> list[Node]:

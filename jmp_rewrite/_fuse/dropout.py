@@ -66,8 +66,14 @@ def _factors(graph: Graph, node: Node, options: Options) -> list[Node]:
 
 
 def _multiplies(node: Node, weights: Value) -> bool:
-    if node.inputs.count(weights) > 1 or [v.aval for v in node.outputs] != [weights.aval]:
+    keeps_its_type = [v.aval for v in node.outputs] == [weights.aval]
+    return keeps_its_type and is_linear(node, weights, lambda v: v.scalar)
+
+
+def is_linear(node: Node, weights: Value, scalar: Callable[[Value], float | None]) -> bool:
+    """Whether it multiplies each weight by something. `scalar` gives the number in a constant."""
+    if node.inputs.count(weights) > 1:
         return False
     if node.name == "select_n":
-        return all(v is weights or v.scalar == 0 for v in node.inputs[1:])
+        return all(v is weights or scalar(v) == 0 for v in node.inputs[1:])
     return node.name == "mul" or (node.name == "div" and node.inputs[0] is weights)

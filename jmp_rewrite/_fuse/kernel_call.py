@@ -17,7 +17,7 @@ from jmp_rewrite._ir import ops
 from jmp_rewrite._ir.graph import Function, Node, Value
 from jmp_rewrite._ir.outcomes import Outcome, Pattern, Route
 from jmp_rewrite._kernels import attention as kernels
-from jmp_rewrite._kernels.attention.steps import Formula, Refused, Spec
+from jmp_rewrite._kernels.attention.steps import Band, Formula, Refused, Spec
 
 
 class _Arrangement(NamedTuple):
@@ -55,8 +55,8 @@ def node_for(attention: Attention, options: Options) -> Node:
         raise Refused("it is sharded along other axes than the batch and the heads")
     roles, named = found.roles, kernels.BACKENDS.get(options.attention)
     rows, groups, features = map(roles.size, (roles.rows, roles.groups, roles.features))
-    parts = _parts_of(formula, rows, roles.size(roles.keys))
-    reads_a_mask = bool(formula.mask_arrays or formula.band(rows, roles.size(roles.keys)).others)
+    band = formula.band(rows, roles.size(roles.keys))
+    reads_a_mask = bool(formula.mask_arrays or band.others)
     is_a_check = named and named.is_plain_ops
     if not is_a_check and not _cost.kernel_pays(rows, groups, features, reads_a_mask):
         raise Refused("it has so few queries that a kernel would move more than it saves")
@@ -66,7 +66,7 @@ def node_for(attention: Attention, options: Options) -> Node:
 
     first, second = attention.nodes[0].site, attention.nodes[-1].site
     assert first is not None and second is not None
-    outcome = Outcome(Pattern.ATTENTION, Route.KERNEL, ", ".join(parts) or "no mask", spec.kernel)
+    outcome = Outcome(Pattern.ATTENTION, Route.KERNEL, _description(formula, band), spec.kernel)
     site = first._replace(
         op="attention", scope="", number=0, fusion=outcome, replaced=(first, second)
     )
@@ -97,9 +97,7 @@ def _keeps_its_sharding(
     return found.sharding.spec == result.aval.sharding.spec
 
 
-def _parts_of(formula: Formula, rows: int, keys: int) -> list[str]:
-    """For a report."""
-    band = formula.band(rows, keys)
+def _description(formula: Formula, band: Band) -> str:
     parts = {
         "causal": band.causal,
         f"a window of {(band.window or 0) + 1}": band.window is not None,
@@ -107,7 +105,7 @@ def _parts_of(formula: Formula, rows: int, keys: int) -> list[str]:
         "a bias": formula.biases,
         "a soft cap": formula.cap,
     }
-    return [name for name, present in parts.items() if present]
+    return ", ".join(name for name, present in parts.items() if present) or "no mask"
 
 
 def _attend(*operands: Array, arrangement: _Arrangement, spec: Spec) -> list[Array]:

@@ -11,7 +11,7 @@ from jax.extend.core import primitives
 from jmp_rewrite import _cost
 from jmp_rewrite._fuse import precision
 from jmp_rewrite._fuse.attention import Attention
-from jmp_rewrite._fuse.layouts import only_multiplies
+from jmp_rewrite._fuse.layouts import contracts
 from jmp_rewrite._ir import axes, products
 from jmp_rewrite._ir.graph import Builder, Graph, Node, Value
 from jmp_rewrite._ir.ops import Family
@@ -104,10 +104,6 @@ def _keys_of(attention: Attention, start: Rows) -> dict[Node, list[Rows | None]]
     return found
 
 
-def _contracts(node: Node) -> bool:
-    return node.is_product and not only_multiplies(node)
-
-
 class _RegionSearch:
     def __init__(self, graph: Graph, dot: Node, axis: int) -> None:
         self.graph, self.dot, self.length = graph, dot, dot.outputs[0].shape[axis]
@@ -132,7 +128,7 @@ class _RegionSearch:
             if any(reader not in self.found for reader in self.graph.readers[v])
         ]
         # Parts of the result count together, such as the thirds of a projection to q, k and v.
-        parts = sum(v.size for v in outputs if v in self.rows and v.node and not _contracts(v.node))
+        parts = sum(v.size for v in outputs if v in self.rows and v.node and not contracts(v.node))
         is_large = self._has_the_columns(parts) or self.dot.outputs[0] in outputs
         if not outputs or is_large or self._reads_its_own(outputs):
             return None
@@ -159,7 +155,7 @@ class _RegionSearch:
 
     def _is_wide(self, value: Value) -> bool:
         """Whether a value of the region still has the product's columns."""
-        is_contracted = value.node is not self.dot and value.node and _contracts(value.node)
+        is_contracted = value.node is not self.dot and value.node and contracts(value.node)
         return value in self.rows and not is_contracted and self._has_the_columns(value.size)
 
     def _has_the_columns(self, size: int) -> bool:
@@ -239,7 +235,7 @@ class _RegionSearch:
     def _pattern(self) -> Pattern | None:
         """`None` for a hidden layer."""
         others = [node for node in self.found if node is not self.dot]
-        if not any(map(_contracts, others)):
+        if not any(map(contracts, others)):
             return Pattern.LOSS
         families = {node.op.family for node in others}
         if any(n.name == "softmax" for n in others) or {Family.EXP, Family.SUM} <= families:

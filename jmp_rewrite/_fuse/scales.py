@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from jmp_rewrite._ir.graph import Builder, Function, Graph, Node, Value, transform
 from jmp_rewrite._ir.ops import Family
+from jmp_rewrite._kernels.attention import steps
 
 _SMALLEST_FACTOR = 2.0**-5  # A head of 1,024 features. Less could make the operand underflow.
 _SCALE = Function("scale", lambda x, *, factor: [x * factor])
@@ -34,12 +35,8 @@ def move_to_operands(graph: Graph) -> Graph:
 
 def factor_of(node: Node) -> float:
     """The constant that a node multiplies by, or NaN if it does something else."""
-    if node.name not in ("mul", "div"):
-        return math.nan
-    lhs, rhs = (v.scalar for v in node.inputs)
-    if node.name == "div":
-        return 1 / rhs if rhs else math.nan
-    return lhs or rhs or math.nan
+    found = (steps.of_op(node.name, 1 - i, v.scalar) for i, v in enumerate(node.inputs))
+    return next((step.factor for step in found if isinstance(step, steps.Scale)), math.nan)
 
 
 def _scale_before_a_softmax(graph: Graph, product: Node) -> Node | None:

@@ -95,11 +95,10 @@ class ScoreReader(NamedTuple):
         other = node.inputs[-1 if position == 0 else 0]
         if node.inputs.count(scores) == 1:
             number = self.masks.scalar(other) if other is not scores else None
-            for kind in steps.OF_ONE_OP:
-                if step := kind.read(node.name, position, number):
-                    return [Edit(step)]
-            if sign := steps.sign_of_term(node.name, position):
-                return self._added(other, sign, scores.shape, layout)
+            if step := steps.of_op(node.name, position, number):
+                return [Edit(step)]
+            if node.name in ("add", "add_any") or (node.name, position) == ("sub", 0):
+                return self._added(other, -1 if node.name == "sub" else 1, scores.shape, layout)
             if node.name == "select_n" and position and other.dtype == bool:
                 return self._selected(node, scores, position, layout)
         return [_opaque(node, scores)]

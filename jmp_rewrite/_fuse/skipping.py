@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jmp_rewrite._fuse import scores
+from jmp_rewrite._fuse import dropout, scores
 from jmp_rewrite._fuse.attention import Attention
 from jmp_rewrite._fuse.layouts import only_multiplies
 from jmp_rewrite._fuse.masks import Masks
 from jmp_rewrite._fuse.scores import Edit
-from jmp_rewrite._ir.graph import Node, Value
+from jmp_rewrite._ir.graph import Value
 from jmp_rewrite._kernels.attention.guard import RowGuard
 from jmp_rewrite._kernels.attention.steps import HIGHEST_FILL, Bias, Bound, Refused
 
@@ -24,7 +24,8 @@ class Skip(NamedTuple):
 def skip_of(attention: Attention, masks: Masks) -> Skip:
     """Raises `Refused` unless the keys outside some bounds are shown to have no weight."""
     for node, weights in attention.after:
-        if not _is_linear(node, weights, masks):
+        keeps_zeros = only_multiplies(node) or (node.is_cast and node.outputs[0].is_inexact)
+        if not keeps_zeros and not dropout.is_linear(node, weights, masks.scalar):
             raise Refused(f"{node.name} may give weight to a hidden key")
     formula, sources, operands = scores.joined(_last_edits(attention.edits))
     sure = (mask for mask in formula.masks if mask.holds_up_to == math.inf)
@@ -50,14 +51,3 @@ def _last_edits(edits: Sequence[Edit]) -> list[Edit]:
         raise Refused("its scores pass through other ops after a mask or a bias")
     # Blocks add the user's own array, so nothing need be presumed of it.
     return [e._replace(step=Bias()) if isinstance(e.step, Bias) else e for e in edits[stop:]]
-
-
-def _is_linear(node: Node, weights: Value, masks: Masks) -> bool:
-    if node.inputs.count(weights) > 1:
-        return False
-    if node.name == "select_n":
-        return all(v is weights or masks.scalar(v) == 0 for v in node.inputs[1:])
-    if node.is_cast:
-        return node.outputs[0].is_inexact
-    divides = node.name == "div" and node.inputs[0] is weights
-    return divides or node.name == "mul" or only_multiplies(node)

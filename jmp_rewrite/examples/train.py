@@ -43,7 +43,7 @@ class Digits(NamedTuple):
     labels: np.ndarray
 
 
-class Outcome(NamedTuple):
+class TrainingResult(NamedTuple):
     name: str
     test_accuracy: float
     test_loss: float
@@ -93,7 +93,9 @@ def loss_and_logits(params: Params, batch: Digits) -> tuple[jax.Array, jax.Array
     return loss, logits
 
 
-def train(dtype: str, *, scaling: bool, steps: int = STEPS, loss_weight: float = 1.0) -> Outcome:
+def train(
+    dtype: str, *, scaling: bool, steps: int = STEPS, loss_weight: float = 1.0
+) -> TrainingResult:
     """Trains the model in `dtype`, from the same weights and on the same batches every time.
 
     `loss_weight` multiplies the loss and Adam's epsilon. That changes nothing in exact
@@ -135,10 +137,10 @@ def train(dtype: str, *, scaling: bool, steps: int = STEPS, loss_weight: float =
     test_loss, logits = jax.jit(model)(params, test_set)
     test_accuracy = jnp.mean(logits.argmax(-1) == test_set.labels)
     skipped = int(amp.loss_scale_state(opt_state).skipped) if scaling else 0
-    return Outcome(name, float(test_accuracy), float(test_loss), skipped, losses, scales)
+    return TrainingResult(name, float(test_accuracy), float(test_loss), skipped, losses, scales)
 
 
-def format_table(runs: Sequence[Outcome]) -> str:
+def format_table(runs: Sequence[TrainingResult]) -> str:
     row = "{:<17}  {:>13}  {:>9}  {:>13}  {:>11}".format
     lines = [row("precision", "test accuracy", "test loss", "skipped steps", "final scale")]
     for run in runs:
@@ -148,7 +150,7 @@ def format_table(runs: Sequence[Outcome]) -> str:
     return "\n".join(lines)
 
 
-def save_plot(runs: Sequence[Outcome], path: pathlib.Path) -> None:
+def save_plot(runs: Sequence[TrainingResult], path: pathlib.Path) -> None:
     figure = Figure(figsize=(8, 6), layout="constrained")
     loss_axes, scale_axes = figure.subplots(2, sharex=True, height_ratios=(2, 1))
     for i, run in enumerate(runs):

@@ -12,7 +12,7 @@ from scipy.special import softmax
 from jmp_rewrite._fuse.conditions import Index
 from jmp_rewrite._fuse.masks import Masks
 from jmp_rewrite._ir import build
-from jmp_rewrite._kernels.attention.steps import Bias, Hide, Formula, Refused, Scale, Shift, Tanh
+from jmp_rewrite._kernels.attention.steps import Bias, Formula, Hide, Refused, Scale, Shift, Tanh
 
 seeded = settings(max_examples=200, deadline=None, derandomize=True, database=None)
 RNG = np.random.default_rng(0)

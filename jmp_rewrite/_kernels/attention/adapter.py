@@ -13,13 +13,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jmp_rewrite._compat.attention import KernelArgs
 from jmp_rewrite._kernels.attention import calls, maths
-from jmp_rewrite._kernels.attention.backends import BACKENDS, KernelArgs
+from jmp_rewrite._kernels.attention.backends import BACKENDS
 from jmp_rewrite._kernels.attention.guard import RowGuard
 from jmp_rewrite._kernels.attention.steps import Formula, Spec, all_of, kept_by, positions
 
 # Which kernel runs is settled only when the program is lowered, so there is room for any.
 RESIDUALS = max(len(backend.residuals) for backend in BACKENDS.values())
+_LOWEST_BIAS = -1e30  # Kernels multiply a bias by log2(e), which `finfo.min` does not survive.
 
 
 @maths.usual_promotion()
@@ -43,7 +45,7 @@ def backward(
     operands: Sequence[Array], saved: Sequence[Array], cotangent: Array, spec: Spec
 ) -> list[Array]:
     def by_the_kernel() -> list[Array]:
-        out, guard = _with_merged_heads(saved[0]), _guard(*operands[:2], spec)
+        out, guard = _with_merged_heads(saved[0]), _guard(operands[0], operands[1], spec)
         if guard.averages and guard.gives_nan:  # The kernel did not give these NaNs.
             out = jnp.where(jnp.isnan(out), 0, out)
         results = [out, *(x.reshape(len(out), out.shape[2], -1) for x in saved[1:])]
@@ -114,12 +116,16 @@ def kernel_args(q: Array, k: Array, v: Array, *arrays: Array, spec: Spec) -> Ker
         mask, lengths = None, jnp.broadcast_to(kept, batch).reshape(-1)
     if mask is not None:
         mask |= ~all_of(kept_by([mask], band.bounds, rows, keys)).any(-1, keepdims=True)
+    if (bias := formula.summed_bias(arrays)) is not None:
+        bias = jnp.broadcast_to(
+            jnp.maximum(bias, _LOWEST_BIAS), (*bias.shape[:-2], len(rows), keys)
+        )
     return KernelArgs(
         _with_merged_heads(q),
         k.reshape(-1, *k.shape[-3:]),
         v.reshape(-1, *v.shape[-3:]),
         mask=_for_a_kernel(mask, q),
-        bias=_for_a_kernel(formula.summed_bias(arrays), q),
+        bias=_for_a_kernel(bias, q),
         lengths=lengths,
         scale=formula.scale,
         cap=formula.cap,

@@ -1,7 +1,6 @@
 """The kernels, and their known limits. To add one, add it to `BACKENDS`."""
 
 import contextlib
-import dataclasses
 import importlib.util
 import math
 from collections.abc import Callable, Sequence
@@ -14,38 +13,15 @@ from jax import Array
 
 from jmp_rewrite import _compat, _devices
 from jmp_rewrite._compat import attention as libraries
+from jmp_rewrite._compat.attention import KernelArgs
 from jmp_rewrite._devices import Device
 
-_LOWEST_BIAS = -1e30  # Tokamax multiplies a bias by log2(e), which `finfo.min` does not survive.
 _CUDNN_GRID, _CUDNN_ELEMENTS = 65_535, 2**31 - 1  # pytorch#180718
 # Its kernel for 8.x plans for the A100's 162 KiB of shared memory. 8.6 and 8.9 have 99.
 _TOKAMAX_GPUS = ((8, 0), (9, 0), (10, 0), (10, 3))
-_STATIC = dict(static=True)
 
 _Gradients = Sequence[Array | None]  # Of the queries, keys, values and bias.
 _Context = Callable[[], contextlib.AbstractContextManager[object]]
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class KernelArgs:
-    """`jax.nn.dot_product_attention`'s arguments, and a soft cap."""
-
-    q: Array
-    k: Array
-    v: Array
-    mask: Array | None = None
-    bias: Array | None = None
-    lengths: Array | None = None  # Of the keys. Never with a mask or a window.
-    scale: float = dataclasses.field(default=1, metadata=_STATIC)
-    cap: float | None = dataclasses.field(default=None, metadata=_STATIC)
-    causal: bool = dataclasses.field(default=False, metadata=_STATIC)
-    window: int | None = dataclasses.field(default=None, metadata=_STATIC)
-
-    def whole(self, x: Array | None) -> Array | None:
-        """A mask or a bias, with all its rows and keys."""
-        sizes = self.q.shape[1], self.k.shape[1]
-        return None if x is None else jnp.broadcast_to(x, (*x.shape[:2], *sizes))
 
 
 class Backend(NamedTuple):
@@ -64,11 +40,12 @@ class Backend(NamedTuple):
 
 
 def _xla(args: KernelArgs) -> list[Array]:
+    # Widened, because a CPU lacks the float16 algorithm that JAX would ask for.
+    q, k, v = (x.astype(jnp.float32) for x in (args.q, args.k, args.v))
     out = jax.nn.dot_product_attention(
-        # Widened, because a CPU lacks the float16 algorithm that JAX would ask for.
-        *(x.astype(jnp.float32) for x in (args.q, args.k, args.v)),
+        *(q, k, v),
         mask=args.whole(args.mask),
-        bias=args.whole(args.bias),
+        bias=args.bias,
         key_value_seq_lengths=args.lengths,
         scale=args.scale,
         is_causal=args.causal,
@@ -87,24 +64,6 @@ def _refused_by_jax(args: KernelArgs, device: Device) -> str | None:
     if args.cap:
         return "it takes no soft cap"
     return None if args.v.shape[-1] == args.q.shape[-1] else "its keys' and values' sizes differ"
-
-
-def _cudnn(args: KernelArgs) -> libraries.Cudnn:
-    bias = args.whole(args.mask)
-    if bias is not None:
-        bias = jnp.where(bias, 0, -_hidden_by_cudnn(args.q.dtype)).astype(args.q.dtype)
-    return libraries.Cudnn(
-        args.q, args.k, args.v, bias, args.lengths, args.scale, args.causal, args.window
-    )
-
-
-def _cudnn_backward(args: KernelArgs, out: Array, cotangent: Array, logsumexp: Array) -> _Gradients:
-    return *_cudnn(args).backward(out, cotangent, logsumexp), None
-
-
-def _hidden_by_cudnn(dtype: np.dtype) -> float:
-    """JAX's constants. cuDNN is wrong for the difference of two larger ones."""
-    return 2.0**15 if dtype == jnp.float16 else 2.0**41
 
 
 def _tracing_cudnn(target: _compat.Target) -> _Context | None:
@@ -136,25 +95,6 @@ def _length_for_cudnn(length: int, args: KernelArgs) -> int:
 def _examples_for_cudnn(args: KernelArgs) -> int:
     sizes = (_length_for_cudnn(x.shape[1], args) * math.prod(x.shape[2:]) for x in (args.q, args.k))
     return min(_CUDNN_GRID, _CUDNN_ELEMENTS // max(sizes))
-
-
-def _tokamax(args: KernelArgs, bias: Array | None) -> libraries.Tokamax:
-    mask = args.whole(args.mask)
-    return libraries.Tokamax(
-        args.q, args.k, args.v, bias, mask, args.scale, args.cap, args.causal, args.window
-    )
-
-
-def _bias_for_tokamax(args: KernelArgs) -> Array | None:
-    return None if args.bias is None else args.whole(jnp.maximum(args.bias, _LOWEST_BIAS))
-
-
-def _tokamax_backward(
-    args: KernelArgs, out: Array, cotangent: Array, row_max: Array, row_sum: Array
-) -> _Gradients:
-    bias, pull_back = jax.vjp(_bias_for_tokamax, args)
-    *gradients, of_bias = _tokamax(args, bias).backward(out, cotangent, row_max, row_sum)
-    return *gradients, None if bias is None else pull_back(of_bias)[0].bias
 
 
 def _tracing_tokamax(target: _compat.Target) -> _Context | None:
@@ -197,19 +137,19 @@ def _wrong_device(device: Device) -> str:
 
 BACKENDS = {  # The best first.
     "cudnn": Backend(
-        forward=lambda args: _cudnn(args).forward(),
-        backward=_cudnn_backward,
+        forward=libraries.cudnn_forward,
+        backward=libraries.cudnn_backward,
         residuals=("logsumexp",),
         refusal=_refused_by_cudnn,
         tracing=_tracing_cudnn,
         takes_lengths=True,
-        hides_by=_hidden_by_cudnn,
+        hides_by=libraries.cudnn_hides_by,
         padded_length=_length_for_cudnn,
         most_examples=_examples_for_cudnn,
     ),
     "tokamax": Backend(
-        forward=lambda args: _tokamax(args, _bias_for_tokamax(args)).forward(),
-        backward=_tokamax_backward,
+        forward=libraries.tokamax_forward,
+        backward=libraries.tokamax_backward,
         residuals=("row_max", "row_sum"),
         refusal=_refused_by_tokamax,
         tracing=_tracing_tokamax,

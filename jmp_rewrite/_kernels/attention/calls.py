@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jmp_rewrite._kernels.attention.backends import Backend, KernelArgs
+from jmp_rewrite._compat.attention import KernelArgs
+from jmp_rewrite._kernels.attention.backends import Backend
 
 
 def forward(backend: Backend, args: KernelArgs) -> list[Array]:

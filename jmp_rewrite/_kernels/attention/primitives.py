@@ -66,7 +66,7 @@ def _backward(*flat: Array, spec: Spec) -> list[Array]:
 
 def _forward_kernel(platform: str | None, target: Any, avals: Any, *, spec: Spec) -> Any:
     passes = dispatch.passes_for(platform, target, avals, spec)
-    return passes and _compat.without_dead_code(passes.forward)
+    return passes and passes.forward
 
 
 def _backward_kernel(platform: str | None, target: Any, avals: Any, *, spec: Spec) -> Any:
@@ -77,7 +77,7 @@ def _backward_kernel(platform: str | None, target: Any, avals: Any, *, spec: Spe
         operands, saved, (cotangent,) = _Parts.of(flat, 1)
         return passes.backward(operands, saved, cotangent)
 
-    return _compat.without_dead_code(run)
+    return run
 
 
 def _forward_types(q: Any, k: Any, v: Any, *_: Any, spec: Spec) -> list[Any]:

@@ -1,6 +1,6 @@
 """What code does to attention's scores, step by step, and the one formula that kernels take.
 
-To add a step, write a `ScoreStep` and list it in `OF_ONE_OP`.
+To add a step, write a `ScoreStep` and give it a case in `of_op`.
 
 Steps take their arrays in turn. Each array broadcasts to `[*batch, heads, groups, rows, keys]`.
 """
@@ -51,11 +51,6 @@ class ScoreStep:
     saturates = False  # No earlier step can hide a key through it.
     may_hide = False  # It could lower a score as far as a mask does.
 
-    @classmethod
-    def read(cls, op: str, position: int, number: float | None) -> "ScoreStep | None":
-        """For an op with the scores at this position, and perhaps a constant at the other."""
-        return None
-
     def apply(self, scores: Array, arrays: Sequence[Array], rows: Array) -> Array:
         """Its meaning. `rows` holds the numbers of the scores' rows."""
         raise NotImplementedError
@@ -69,14 +64,6 @@ class ScoreStep:
 class Scale(ScoreStep):
     factor: float
     is_affine = True
-
-    @classmethod
-    def read(cls, op: str, position: int, number: float | None) -> "Scale | None":
-        if number is None or not 0 < number < math.inf:
-            return None
-        if op == "mul":
-            return cls(number)
-        return cls(1 / number) if (op, position) == ("div", 0) else None
 
     def apply(self, scores: Array, arrays: Sequence[Array], rows: Array) -> Array:
         return scores * self.factor
@@ -100,11 +87,6 @@ class Shift(ScoreStep):
     amount: float
     is_affine = True
 
-    @classmethod
-    def read(cls, op: str, position: int, number: float | None) -> "Shift | None":
-        sign = sign_of_term(op, position)
-        return cls(sign * number) if sign and number is not None else None
-
     def apply(self, scores: Array, arrays: Sequence[Array], rows: Array) -> Array:
         return scores + self.amount
 
@@ -116,10 +98,6 @@ class Shift(ScoreStep):
 @dataclasses.dataclass(frozen=True)
 class Tanh(ScoreStep):
     saturates = True
-
-    @classmethod
-    def read(cls, op: str, position: int, number: float | None) -> "Tanh | None":
-        return cls() if op == "tanh" else None
 
     def apply(self, scores: Array, arrays: Sequence[Array], rows: Array) -> Array:
         return jnp.tanh(scores)
@@ -179,7 +157,16 @@ class Opaque(ScoreStep):
         raise Refused(f"its scores pass through {self.op}, which no kernel takes")
 
 
-OF_ONE_OP = (Scale, Shift, Tanh)  # The matcher asks each of these to `read` an op.
+def of_op(op: str, position: int, number: float | None) -> ScoreStep | None:
+    """For an op with the scores at this position, and at most a constant `number` beside them."""
+    match op, position:
+        case ("mul", _) | ("div", 0) if number and 0 < number < math.inf:
+            return Scale(number if op == "mul" else 1 / number)
+        case ("add" | "add_any", _) | ("sub", 0) if number is not None:
+            return Shift(-number if op == "sub" else number)
+        case "tanh", _:
+            return Tanh()
+    return None
 
 
 class Mask(NamedTuple):
@@ -206,7 +193,7 @@ class Band(NamedTuple):
 
     causal: bool
     window: int | None  # How many earlier keys a causal row sees.
-    others: tuple[Bound, ...]  # A kernel needs a mask for these.
+    others: tuple[Bound, ...] = ()  # A kernel needs a mask for these.
 
     @property
     def bounds(self) -> list[Bound]:
@@ -276,11 +263,6 @@ class Spec(NamedTuple):
     def moving(self) -> tuple[int, ...]:
         """The operands that a kernel has gradients for: the queries, keys, values and biases."""
         return (0, 1, 2, *(3 + i for i, _ in self.formula.biases))
-
-
-def sign_of_term(op: str, position: int) -> int:
-    """1 if the op adds its other operand to the scores, -1 if it subtracts it, and otherwise 0."""
-    return 1 if op in ("add", "add_any") else -1 if (op, position) == ("sub", 0) else 0
 
 
 def kept_by(

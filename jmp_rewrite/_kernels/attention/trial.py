@@ -6,9 +6,9 @@ kind of attention is first compiled and run on a few rows, in both passes, again
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,9 @@ import numpy as np
 from jax import Array
 
 from jmp_rewrite import _compat, _devices
+from jmp_rewrite._compat.attention import KernelArgs
 from jmp_rewrite._kernels.attention import adapter, maths
-from jmp_rewrite._kernels.attention.backends import AUTOMATIC, BACKENDS, KernelArgs
+from jmp_rewrite._kernels.attention.backends import AUTOMATIC, BACKENDS
 from jmp_rewrite._kernels.attention.steps import (
     Band,
     Bias,
@@ -33,42 +34,6 @@ from jmp_rewrite._kernels.attention.steps import (
 _TILE = 128  # Kernels treat the last, partial tile of a length in ways of their own.
 _TOLERANCE = 4  # In the dtype's epsilons. Kernels that are right stay under one.
 _BATCH, _HEADS, _WINDOW, _CAP = 2, 2, 40, 2.0
-
-
-class _TrialCase(NamedTuple):
-    """The attentions that one trial stands for."""
-
-    dtype: np.dtype
-    rows: int
-    keys: int
-    features: int
-    value_features: int
-    groups: int
-    causal: bool
-    window: bool
-    cap: bool
-    lengths: bool
-    mask_heads: int  # Zero for no mask, and one for a mask that heads share.
-    bias_heads: int
-
-    @classmethod
-    def of(cls, args: KernelArgs) -> "_TrialCase":
-        (_, rows, heads, features), (_, keys, key_heads, values) = args.q.shape, args.v.shape
-        heads_of = lambda x: 0 if x is None else min(x.shape[1], _HEADS)
-        return cls(
-            dtype=args.q.dtype,
-            rows=_length_like(rows) + _TILE * (rows > keys),
-            keys=_length_like(keys) + _TILE * (keys > rows),
-            features=features,
-            value_features=values,
-            groups=min(heads // key_heads, 2),
-            causal=args.causal,
-            window=args.window is not None,
-            cap=args.cap is not None,
-            lengths=args.lengths is not None,
-            mask_heads=heads_of(args.mask),
-            bias_heads=heads_of(args.bias),
-        )
 
 
 def first_that_takes(spec: Spec, avals: Sequence[jax.ShapeDtypeStruct]) -> Spec:
@@ -93,7 +58,7 @@ def refusal(spec: Spec, avals: Sequence[jax.ShapeDtypeStruct], warn: bool = Fals
         return reason
     if backend.is_plain_ops or (local := _devices.local_device_like(spec.device)) is None:
         return None
-    if not (failure := _failure(spec._replace(formula=Formula()), _TrialCase.of(args), local)):
+    if not (failure := _failure(spec._replace(formula=Formula()), _shrunk(args), local)):
         return None
     if warn and not (told := _told(spec.kernel)):
         told.append(failure)
@@ -117,13 +82,34 @@ def _kernel_args(spec: Spec, avals: tuple[jax.ShapeDtypeStruct, ...]) -> KernelA
         return jax.eval_shape(functools.partial(adapter.kernel_args, spec=spec), *avals)
 
 
+def _shrunk(args: KernelArgs) -> KernelArgs:
+    """The types of a small attention whose trial stands for this one's, with heads in groups."""
+    (_, rows, heads, features), (_, keys, key_heads, values) = args.q.shape, args.v.shape
+    rows, keys = (_length_like(a) + _TILE * (a > b) for a, b in ((rows, keys), (keys, rows)))
+    like: Callable[..., Any] = lambda x, *shape: (
+        None if x is None else jax.ShapeDtypeStruct((_BATCH, *shape), x.dtype)
+    )
+    by_head = lambda x: None if x is None else like(x, min(x.shape[1], _HEADS), 1, rows, keys)
+    return KernelArgs(
+        q=like(args.q, rows, _HEADS, min(heads // key_heads, 2), features),
+        k=like(args.k, keys, _HEADS, features),
+        v=like(args.v, keys, _HEADS, values),
+        mask=by_head(args.mask),
+        bias=by_head(args.bias),
+        lengths=like(args.lengths),
+        cap=args.cap and _CAP,
+        causal=args.causal,
+        window=None if args.window is None else _WINDOW,
+    )
+
+
 def _length_like(length: int) -> int:
     rest = length % _TILE
     return _TILE + (rest if rest in (0, _TILE // 2) else 2 - rest % 2)
 
 
 @_compat.cache_until_cleared
-def _failure(spec: Spec, case: _TrialCase, device: jax.Device) -> str | None:
+def _failure(spec: Spec, case: KernelArgs, device: jax.Device) -> str | None:
     # The user's function is being traced, and a new thread is outside that trace and its mesh.
     with ThreadPoolExecutor(1) as pool:
         try:
@@ -131,12 +117,12 @@ def _failure(spec: Spec, case: _TrialCase, device: jax.Device) -> str | None:
         except Exception as error:  # Libraries and compilers refuse with errors of any type.
             return (str(error).strip() or repr(error)).partition("\n")[0].rstrip(".")
     for name, distance in zip(("result", "gradient"), errors, strict=True):
-        if not distance <= _TOLERANCE * float(jnp.finfo(case.dtype).eps):
+        if not distance <= _TOLERANCE * float(jnp.finfo(case.q.dtype).eps):
             return f"its {name} is off by {distance:.1%}"
     return None
 
 
-def _errors(spec: Spec, case: _TrialCase, device: jax.Device) -> tuple[float, float]:
+def _errors(spec: Spec, case: KernelArgs, device: jax.Device) -> tuple[float, float]:
     """Of the result and of the worst gradient, relative to float32."""
     formula, operands, cotangent = _example(case)
     spec = spec._replace(formula=formula)
@@ -152,7 +138,7 @@ def _errors(spec: Spec, case: _TrialCase, device: jax.Device) -> tuple[float, fl
 
     @jax.jit
     def distances(*arrays: Array) -> Array:
-        actual = _compat.without_dead_code(by_the_kernel)(*arrays)
+        actual = by_the_kernel(*arrays)
         with jax.default_matmul_precision("highest"):
             pairs = zip(actual, by_plain_ops(*arrays), strict=True)
         norm = lambda x: jnp.linalg.norm(x.ravel())
@@ -163,27 +149,28 @@ def _errors(spec: Spec, case: _TrialCase, device: jax.Device) -> tuple[float, fl
     return found[0], found[1:].max()
 
 
-def _example(case: _TrialCase) -> tuple[Formula, list[np.ndarray], np.ndarray]:
+def _example(case: KernelArgs) -> tuple[Formula, list[np.ndarray], np.ndarray]:
     rng = np.random.default_rng(0)
-    half = lambda *shape: rng.standard_normal((_BATCH, *shape)).astype(case.dtype)
-    scores = lambda heads: (_BATCH, heads, 1, case.rows, case.keys)
-    steps: list[ScoreStep] = [Scale(case.features**-0.5)]
-    steps += [Scale(1 / _CAP), Tanh(), Scale(_CAP)] if case.cap else []
-    biases, masks = [], []
-    if case.mask_heads:
-        masks.append(rng.random(scores(case.mask_heads)) < 0.7)
-        # No row is empty, so that the kernel computes all of them.
-        masks[0][..., np.arange(case.rows), np.arange(case.rows) % case.keys] = True
-    if case.lengths:
-        masks.append(np.array([case.keys, case.keys // 3], np.int32).reshape(_BATCH, 1, 1, 1, 1))
-    if case.bias_heads:
-        steps.append(Bias())
-        biases.append(rng.standard_normal(scores(case.bias_heads), np.float32))
-    if masks or case.causal:
-        band = Band(case.causal, _WINDOW if case.window else None, ())
-        steps.append(Hide(-np.inf, bounds=tuple(band.bounds), array_count=len(masks)))
-    q, cotangent = (
-        half(case.rows, _HEADS, case.groups, n) for n in (case.features, case.value_features)
+    rows, keys, features = case.q.shape[1], case.k.shape[1], case.q.shape[-1]
+    q, k, v, cotangent = (
+        rng.standard_normal(shape).astype(case.q.dtype)
+        for shape in (
+            case.q.shape,
+            case.k.shape,
+            case.v.shape,
+            (*case.q.shape[:-1], case.v.shape[-1]),
+        )
     )
-    k, v = (half(case.keys, _HEADS, n) for n in (case.features, case.value_features))
+    steps: list[ScoreStep] = [Scale(features**-0.5)]
+    steps += [Scale(1 / case.cap), Tanh(), Scale(case.cap)] if case.cap else []
+    biases = [] if case.bias is None else [rng.standard_normal(case.bias.shape, np.float32)]
+    steps += [Bias()] * len(biases)
+    masks: list[np.ndarray] = []
+    if case.mask is not None:  # No row is empty, so that the kernel computes all of them.
+        diagonal = np.arange(rows)[:, None] % keys == np.arange(keys)
+        masks.append((rng.random(case.mask.shape) < 0.7) | diagonal)
+    if case.lengths is not None:
+        masks.append(np.array([keys, keys // 3], np.int32).reshape(_BATCH, 1, 1, 1, 1))
+    if (bounds := Band(case.causal, case.window).bounds) or masks:
+        steps.append(Hide(-np.inf, bounds=tuple(bounds), array_count=len(masks)))
     return Formula.of(steps), [q, k, v, *biases, *masks], cotangent
