@@ -3,16 +3,43 @@
 import pytest
 from fuzz import checking, routes
 
+from jmp_rewrite._fuse import blocks, scores
+from jmp_rewrite._kernels import rows
+
+# These seeds draw near misses. Every other one must be rewritten.
+NOT_TAKEN = {"kernel": {0, 7, 13, 15, 18, 19, 23}, "blocks": set(), "tiles": {5, 15}}
+
+
+def not_taken(route, seeds):
+    make_program, context = routes.ROUTES[route]
+    with context():
+        return {seed for seed in seeds if route not in checking.check(make_program, seed)}
+
 
 @pytest.mark.parametrize(
     "first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (6, 12, 18))]
 )
 @pytest.mark.parametrize("route", routes.ROUTES)
-def test_random_programs_keep_their_meaning(route, first):
-    make_program, context = routes.ROUTES[route]
-    with context():
-        taken = [route in checking.check(make_program, seed) for seed in range(first, first + 6)]
-    assert any(taken)
+def test_random_programs_are_rewritten_and_keep_their_meaning(route, first):
+    seeds = range(first, first + 6)
+    assert not_taken(route, seeds) == NOT_TAKEN[route].intersection(seeds)
+
+
+# Each with a function of the product, and what spoils its result.
+FAULTS = {
+    "kernel": (scores, "arrays", lambda arrays: [x[..., ::-1] for x in arrays]),
+    "blocks": (blocks, "key_limits", lambda limits: (limits[0], limits[1] - 4)),
+    "tiles": (rows, "_split", lambda tiles: tiles[::-1]),
+}
+
+
+@pytest.mark.parametrize("route", FAULTS)
+def test_a_wrong_rewrite_is_noticed(monkeypatch, route):
+    owner, name, spoil = FAULTS[route]
+    right = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: spoil(right(*args)))
+    with pytest.raises(AssertionError, match=r"is off by|Arrays are not equal"):
+        not_taken(route, range(1, 6))
 
 
 ONCE_FAILED = {
@@ -23,6 +50,4 @@ ONCE_FAILED = {
 
 @pytest.mark.parametrize("name", ONCE_FAILED)
 def test_a_program_that_once_failed(name):
-    make_program, context = routes.ROUTES["kernel"]
-    with context():
-        assert "kernel" in checking.check(make_program, ONCE_FAILED[name])
+    assert not not_taken("kernel", [ONCE_FAILED[name]])

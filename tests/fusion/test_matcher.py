@@ -82,6 +82,10 @@ TAKEN = {
     "keys_past_a_length": (past_lengths, "a mask"),
     "causal_with_more_keys": (lambda q, k, v: hiding(causal)(q[:, :, :9], k, v), "a mask"),
     "causal_over_paged_keys": (with_keys(paged, paged, hiding(causal)), "causal"),
+    "a_bound_for_each_head_over_paged_keys": (
+        with_keys(paged, paged, hiding(lambda head, row, key: key <= row + head)),
+        "a mask",
+    ),
     "a_window_in_a_second_mask": (
         hiding(causal, then=lambda s: jnp.where(jnp.tri(T, k=-3, dtype=bool), -1e9, s)),
         "causal, a window of 3",
