@@ -1,7 +1,7 @@
 """The cheapest set of values to save for the backward pass, as a minimum cut.
 
-Each value that the derivative reads is saved, or recomputed from values that are. Costs are bytes
-of memory traffic, on the model that XLA fuses elementwise ops into their readers.
+Each value that the derivative reads is saved, or recomputed from values that are. No product is
+recomputed, so all time is traffic. Prices are in bytes moved, and `_cost` says which values move.
 """
 
 import math
@@ -29,7 +29,7 @@ _MAX_CHAIN = 48  # Ops in a row. Each product recomputes its own, so this keeps 
 _CAPACITY = 2**30  # SciPy's flows are int32.
 
 
-class _Cost(NamedTuple):
+class _Price(NamedTuple):
     saving: float
     recomputing: float = math.inf
 
@@ -43,36 +43,36 @@ def choose_saved(derivative: Derivative) -> list[Value]:
     forward = live(derivative.nodes, derivative.outputs)
     operands = {_cost.buffer_of(v) for n in linear if _cost.reads_from_memory(n) for v in n.inputs}
     in_memory = _cost.stored(Graph(derivative.inputs, forward, derivative.outputs))
-    costs = _costs(wanted, in_memory, operands, {v for v in derivative.outputs if v.is_half})
-    saved = _minimum_cut(costs, wanted)
+    prices = _prices(wanted, in_memory, operands, {v for v in derivative.outputs if v.is_half})
+    saved = _minimum_cut(prices, wanted)
 
     product_bytes = sum(v.bytes for n in forward if n.is_product for v in (*n.inputs, *n.outputs))
-    budget = _EXTRA_TRAFFIC * _STEP_TRAFFIC_PER_PRODUCT_BYTE * product_bytes
+    allowance = _EXTRA_TRAFFIC * _STEP_TRAFFIC_PER_PRODUCT_BYTE * product_bytes
     recomputed = {v for node in needed_for(wanted, set(saved)) for v in node.outputs}
-    over_budget = []
+    too_dear = []
     for v in (v for node in forward for v in node.outputs if v in recomputed and v in operands):
-        extra = costs[v].recomputing - v.bytes  # The earliest are held longest, so they go first.
-        if extra <= budget:
-            budget -= extra
+        extra = prices[v].recomputing - v.bytes  # The earliest are held longest, so they go first.
+        if extra <= allowance:
+            allowance -= extra
         else:
-            over_budget.append(v)
-    costs.update({v: _Cost(costs[v].saving) for v in over_budget})
-    return _minimum_cut(costs, wanted) if over_budget else saved
+            too_dear.append(v)
+    prices.update({v: _Price(prices[v].saving) for v in too_dear})
+    return _minimum_cut(prices, wanted) if too_dear else saved
 
 
-def _costs(
+def _prices(
     wanted: Sequence[Value], in_memory: set[Value], operands: set[Value], held: set[Value]
-) -> dict[Value, _Cost]:
+) -> dict[Value, _Price]:
     def saving(v: Value) -> float:
         if v.node is None or v in held:  # The caller or a later product holds it anyway.
             return v.bytes
         return v.bytes * (_TRAFFIC_PER_BYTE_HELD + (1 if _cost.buffer_of(v) in in_memory else 2))
 
-    costs = {v: _Cost(saving(v)) for v in wanted}
+    prices = {v: _Price(saving(v)) for v in wanted}
     sources: dict[Value, list[Value]] = {}  # The tensors that a kernel making it would read.
     chain: dict[Value, int] = {}
     for node in needed_for(wanted):
-        costs.update({v: _Cost(saving(v)) for v in _data(node) if v not in costs})
+        prices.update({v: _Price(saving(v)) for v in _data(node) if v not in prices})
         length = 1 + max([chain.get(v, 0) for v in node.inputs], default=0)
         if not _recomputable(node) or (length > _MAX_CHAIN and node.outputs[0] in in_memory):
             continue
@@ -85,22 +85,22 @@ def _costs(
                 recomputing += 2 * v.bytes + sum(source.bytes for source in read)
             elif (v in in_memory and not _cost.is_a_view(node)) or not _cost.fuses(node):
                 recomputing += sum(source.bytes for source in read)
-            costs[v] = _Cost(saving(v), recomputing)
-    return costs
+            prices[v] = _Price(saving(v), recomputing)
+    return prices
 
 
-def _minimum_cut(costs: dict[Value, _Cost], wanted: Sequence[Value]) -> list[Value]:
+def _minimum_cut(prices: dict[Value, _Price], wanted: Sequence[Value]) -> list[Value]:
     """Vertex `2i` is on the sink's side if value `i` is recomputed, and `2i + 1` if it is read."""
-    index = {v: 2 * i for i, v in enumerate(costs)}
-    source, sink = 2 * len(costs), 2 * len(costs) + 1
+    index = {v: 2 * i for i, v in enumerate(prices)}
+    source, sink = 2 * len(prices), 2 * len(prices) + 1
     edges = {(index[v] + 1, sink): math.inf for v in wanted}
-    for v, (saving, recomputing) in costs.items():
+    for v, (saving, recomputing) in prices.items():
         edges[index[v], index[v] + 1] = saving
         edges[source, index[v]] = recomputing
         if v.node and recomputing < math.inf:
             edges.update({(index[u] + 1, index[v]): math.inf for u in _data(v.node)})
     # Saving all that is wanted is one cut, so no flow exceeds its cost.
-    unit = (1 + sum(costs[v].saving for v in wanted)) / (_CAPACITY / 2)
+    unit = (1 + sum(prices[v].saving for v in wanted)) / (_CAPACITY / 2)
     capacities = np.clip(np.array(list(edges.values())) / unit, 1, _CAPACITY).astype(np.int32)
     ends = tuple(np.array(list(edges), np.int32).T)
     network = csr_array((capacities, ends), shape=(sink + 1, sink + 1))

@@ -10,7 +10,7 @@ from jax import lax
 from jmp_rewrite import _compat
 from jmp_rewrite._budget import pieces
 from jmp_rewrite._compat import Kind
-from jmp_rewrite._cost import Span, buffer_of, timeline
+from jmp_rewrite._cost import Span, buffer_of, peak_bytes, timeline
 from jmp_rewrite._devices import Gpu
 from jmp_rewrite._emit.program import emit
 from jmp_rewrite._ir import build, interpreter, marks
@@ -169,4 +169,4 @@ def _measured(plan: Plan, roles: Sequence[Role], gradient: Graph) -> Profile:
         holds_outputs=tuple(v in held and v not in inputs for v in outputs),
         repeatable=all(map(pieces.is_repeatable, graph.nodes)),
     )
-    return Profile(sum(v.bytes for v in own), line.peak(spans), sum(line.seconds), traits)
+    return Profile(sum(v.bytes for v in own), peak_bytes(spans), sum(line.seconds), traits)

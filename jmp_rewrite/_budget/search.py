@@ -11,6 +11,8 @@ from jmp_rewrite._plan.plan import Context, Plan, plan
 
 _MARGIN = 0.97  # For the estimate's error.
 _NEARLY_THE_LEAST = 1.02  # The last bytes can cost a whole forward pass.
+# Ever smaller tiles save ever less. At this weight, twice the time must save 7% of the peak.
+_WEIGHT_OF_TIME = 0.1
 # Tiles, as shares of the least peak so far. Below the first, they are tried only if nothing fits.
 # Below the second, even the several arrays that a tile needs no longer show in the peak.
 _SMALL_TILE, _SMALLEST_TILE = 1 / 16, 1 / 256
@@ -33,8 +35,8 @@ class _Candidates:
 
     def add(self, schedules: Sequence[Schedule], planned: Plan) -> None:
         self._found += [(schedule, planned) for schedule in schedules]
-        lowest = min(schedule.peak for schedule, _ in self._found)
-        self.least = self.fastest(min(self.least, _NEARLY_THE_LEAST * lowest))[0].peak
+        lowest = min((s for s, _ in self._found), key=lambda s: s.peak * s.seconds**_WEIGHT_OF_TIME)
+        self.least = self.fastest(min(self.least, _NEARLY_THE_LEAST * lowest.peak))[0].peak
 
     def fastest(self, limit: float) -> tuple[Schedule, Plan]:
         fitting = (pair for pair in self._found if pair[0].peak <= limit)

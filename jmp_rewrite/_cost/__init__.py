@@ -22,7 +22,7 @@ from jmp_rewrite._cost.roofline import (
     kernel_pays,
     seconds_to_move,
 )
-from jmp_rewrite._cost.timeline import Span, timeline
+from jmp_rewrite._cost.timeline import Span, peak_bytes, timeline
 
 __all__ = [
     "Span",
@@ -35,6 +35,7 @@ __all__ = [
     "fuses",
     "is_a_view",
     "kernel_pays",
+    "peak_bytes",
     "reads_from_memory",
     "reduces_across_rows",
     "seconds_to_move",

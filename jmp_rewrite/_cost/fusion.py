@@ -70,6 +70,14 @@ def epilogue(graph: Graph, product: Node) -> list[Node]:
     return found[1:]
 
 
+def added_by(graph: Graph, value: Value) -> Node | None:
+    """The sum that alone reads a matmul's result. cuBLAS adds to the other term where it is."""
+    reader = graph.only_reader(value) if value.made_by("dot_general", "half_product") else None
+    while reader and reader.name != "optimization_barrier" and (reader.widens or is_a_view(reader)):
+        reader = graph.only_reader(reader.outputs[0])
+    return reader if reader and reader.name in ("add", "add_any") else None
+
+
 def stages(nodes: Sequence[Node]) -> Mapping[Value, int]:
     """How many stages must end before each value exists."""
     stage: dict[Value, int] = defaultdict(int)

@@ -1,11 +1,12 @@
-"""When XLA holds each of a program's buffers and what each kernel costs, estimated from shapes.
+"""When XLA holds each of a program's buffers and what each kernel takes, estimated from shapes.
 
 Calls are inlined, elementwise ops live inside their readers' kernels, and kernels run in the
 program's order.
 """
 
+import bisect
 from collections.abc import Iterable, Mapping, Sequence, Set
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, memoized, pruned,
 from jmp_rewrite._ir.reasons import Note, Reason
 
 _READS_A_PART = frozenset(["slice", "dynamic_slice", "split", "unstack", "gather"])
+_NEGLIGIBLE = 1e-3  # Of the peak. Looking for room for smaller buffers is not worth the time.
 
 
 class Span(NamedTuple):
@@ -28,17 +30,11 @@ class Span(NamedTuple):
 
 class Timeline(NamedTuple):
     graph: Graph  # With calls inlined.
-    spans: Mapping[Value, Span]  # An input's starts at its first read. All end at their last.
+    # An input's starts at its first read, and all end at their last. What a loop holds inside
+    # itself is here too, for the one position of the loop.
+    spans: Mapping[Value, Span]
     stored: Set[Value]  # The results that reach memory, and the inputs that must be there.
-    scratch: Sequence[int]  # What each node holds inside itself, as a loop does.
     seconds: Sequence[float]  # Of each node.
-
-    def peak(self, spans: Mapping[Value, Span]) -> int:
-        changes = np.zeros(len(self.scratch) + 2, np.int64)
-        for v, (start, end) in spans.items():
-            changes[start] += v.bytes
-            changes[end + 1] -= v.bytes
-        return int(np.max(np.cumsum(changes)[:-1] + [*self.scratch, 0]))
 
     def temporaries(self, results: Iterable[Value]) -> int:
         """The peak besides the inputs and outputs. `results` are outputs with buffers of their own.
@@ -47,23 +43,27 @@ class Timeline(NamedTuple):
         """
         ends = {*self.graph.inputs, *map(buffer_of, self.graph.outputs)}
         spans = {v: span for v, span in self.spans.items() if v not in ends}
+        smallest = _NEGLIGIBLE * peak_bytes(spans)
         lenders = sorted((v.bytes, self.spans[v].start) for v in results if v in self.spans)
-        sizes, free_until = np.array(lenders, np.int64).reshape(-1, 2).T
-        area = {v: v.bytes * (end - start + 1) for v, (start, end) in spans.items()}
-        for v in sorted(area, key=area.__getitem__, reverse=True):
-            if (fitting := np.flatnonzero((sizes >= v.bytes) & (free_until > spans[v].end))).size:
-                free_until[fitting[0]] = spans.pop(v).start
-        return self.peak(spans)
+        busy = [-1 << start for _, start in lenders]  # A bit for each position.
+        for v in sorted((v for v in spans if v.bytes > smallest), key=lambda v: -v.bytes):
+            needed = (2 << spans[v].end) - (1 << spans[v].start)
+            large_enough = range(bisect.bisect(lenders, (v.bytes,)), len(lenders))
+            if (i := next((i for i in large_enough if not busy[i] & needed), None)) is not None:
+                busy[i] |= needed
+                del spans[v]
+        return peak_bytes(spans)
 
-    def peak_without(self, without: Iterable[Value]) -> int:
-        """Of all other buffers. An output stays once it is made."""
-        spans = dict(self.spans)
-        for v in map(buffer_of, self.graph.outputs):
-            if v in spans:
-                spans[v] = Span(spans[v].start, len(self.scratch))
-        for v in map(buffer_of, without):
-            spans.pop(v, None)
-        return self.peak(spans)
+
+class _Kernel(NamedTuple):
+    position: int
+    node: Node
+    reads: Iterable[Value]
+    writes: Sequence[Value]
+
+
+def peak_bytes(spans: Mapping[Value, Span]) -> int:
+    return sum(v.bytes for v in _held_at_the_peak(spans))
 
 
 @memoized
@@ -73,9 +73,9 @@ def timeline(graph: Graph, gpu: Gpu = roofline.REFERENCE) -> Timeline:
     spans = dict.fromkeys(graph.inputs, Span(0, 0))
     # The buffers that a kernel reads to get each value, and how many bytes of each.
     sources: dict[Value, Mapping[Value, int]] = {v: {v: v.bytes} for v in graph.inputs}
-    scratch, seconds, kernels = [], [], []
+    seconds, kernels = [], []
     unread = set(graph.inputs)  # And their slices, which XLA makes only when they are needed.
-    for time, node in enumerate(graph.nodes):
+    for now, node in enumerate(graph.nodes):
         reads = {s: size for v in node.inputs for s, size in sources.get(v, {}).items()}
         if node.name in _READS_A_PART:
             reads = {s: min(size, node.outputs[0].bytes) for s, size in reads.items()}
@@ -85,28 +85,32 @@ def timeline(graph: Graph, gpu: Gpu = roofline.REFERENCE) -> Timeline:
             sources[v] = {v: v.bytes} if v in stored else passed
         runs = bool(writes) or not node.movable
         if runs or node.name == "optimization_barrier":
-            spans.update({s: Span(time if s in unread else spans[s].start, time) for s in reads})
+            spans.update({s: Span(now if s in unread else spans[s].start, now) for s in reads})
             unread.difference_update(reads)
         if runs:
-            spans.update(dict.fromkeys(writes, Span(time, time)))
-            kernels.append((time, node, writes, reads))
+            kernels.append(_Kernel(now, node, reads, writes))
         if runs and node.name in _READS_A_PART and not any(s.node for s in reads):
             unread.update(writes)
-        inside, inner_seconds = _inside(node, gpu)
-        scratch.append(inside)
+        inner_buffers, inner_seconds = _inside(node, gpu)
+        spans.update(dict.fromkeys([*writes, *inner_buffers], Span(now, now)))
         moved = sum(reads.values()) + sum(v.bytes for v in writes)
         seconds.append(inner_seconds + roofline.seconds(node, moved * runs, gpu))
-    kept = {*graph.inputs, *map(buffer_of, graph.outputs)}
-    for time, node, writes, reads in kernels:
-        ending = [s for s in reads if spans[s].end == time and s not in kept]
-        for v in _overwritten(node, writes, ending):
-            spans[v] = Span(spans[v].start, time - 1)
-    return Timeline(graph, spans, stored, scratch, seconds)
+    _write_in_place(graph, kernels, spans)
+    return Timeline(graph, spans, stored, seconds)
+
+
+def _held_at_the_peak(spans: Mapping[Value, Span]) -> list[Value]:
+    changes = np.zeros(max((span.end for span in spans.values()), default=0) + 2, np.int64)
+    for v, (start, end) in spans.items():
+        changes[start] += v.bytes
+        changes[end + 1] -= v.bytes
+    peak = int(changes.cumsum().argmax())
+    return [v for v, (start, end) in spans.items() if start <= peak <= end]
 
 
 def _inlined(graph: Graph) -> Graph:
     builder, inputs = Builder(), [Value(v.aval) for v in graph.inputs]
-    casts: dict[tuple[Value, Any], Sequence[Value]] = {}
+    casts: dict[tuple[Value, np.dtype], Sequence[Value]] = {}
 
     def visit(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
         if node.is_cast:  # The rewrite casts a value for each reader, and XLA merges them.
@@ -126,29 +130,51 @@ def _inlined(graph: Graph) -> Graph:
     return pruned(Graph(inputs, builder.nodes, outputs))
 
 
+def _write_in_place(graph: Graph, kernels: Sequence[_Kernel], spans: dict[Value, Span]) -> None:
+    """Shortens the spans of the buffers that take the results of their last readers."""
+    kept = {*graph.inputs, *map(buffer_of, graph.outputs)}
+    filled = {v for k in kernels if fusion.fuses(k.node) and not k.reads for v in k.writes}
+    for now, node, reads, writes in kernels:
+        ending = [v for v in reads if spans[v].end == now and v not in kept]
+        overwritten = _overwritten(node, writes, ending)
+        for v in ending:
+            if fusion.added_by(graph, v) is node or (v in filled and v in overwritten):
+                del spans[v]  # It is made in the result's buffer, just before.
+            elif v in overwritten:
+                spans[v] = Span(spans[v].start, now - 1)
+
+
 def _overwritten(node: Node, writes: Sequence[Value], ending: list[Value]) -> list[Value]:
-    """Those of the buffers that a kernel is the last to read in which it puts its results."""
     if node.call:
-        return [v for i in node.call.carried if (v := buffer_of(node.inputs[i])) in ending]
+        return [buffer_of(node.inputs[i]) for i in node.call.carried]
     if node.op.elementwise or node.op.updates_in_place or node.name.startswith("scatter"):
         return [v for v in ending if writes and v.bytes == writes[0].bytes][:1]
     return []
 
 
-def _inside(node: Node, gpu: Gpu) -> tuple[int, float]:
-    """The bytes that a node holds, and the time that it takes, besides its operands and results."""
+def _inside(node: Node, gpu: Gpu) -> tuple[list[Value], float]:
+    """The buffers that a call holds besides its operands and results, and its bodies' time."""
     if not node.call:
-        return 0, 0.0
+        return [], 0.0
     bodies, repeats = [timeline(body, gpu) for body in node.bodies], size_of((node.call.repeats,))
-    seconds = repeats * max(sum(body.seconds) for body in bodies)
-    if node.call.kind is Kind.LOOP:
-        return max(_of_an_iteration(body, node.call) for body in bodies), seconds
-    held = (body.peak_without([*body.graph.inputs, *body.graph.outputs]) for body in bodies)
-    return repeats * max(held), seconds
+    held = max(
+        (_own_buffers(body, node.call) for body in bodies),
+        key=lambda buffers: sum(v.bytes for v in buffers),
+    )
+    at_once = 1 if node.call.kind is Kind.LOOP else repeats  # A `shard_map` on each device.
+    return [Value(v.aval) for v in held * at_once], repeats * max(sum(b.seconds) for b in bodies)
 
 
-def _of_an_iteration(body: Timeline, loop: Call) -> int:
-    """The state is updated in place. A slice of a stack is copied if a library call reads it."""
-    inputs, whole = body.graph.inputs, len(loop.summed) + len(loop.carried)
-    fused = (v for v in inputs[whole:] if v not in body.stored)
-    return body.peak_without([*inputs[:whole], *fused, *body.graph.outputs[: len(loop.carried)]])
+def _own_buffers(body: Timeline, call: Call) -> list[Value]:
+    """A loop updates its state in place, and copies a slice of a stack if a library reads it."""
+    inputs, outputs = body.graph.inputs, list(map(buffer_of, body.graph.outputs))
+    callers = [*inputs, *outputs]
+    if call.kind is Kind.LOOP:
+        whole = len(call.summed) + len(call.carried)
+        fused = (v for v in inputs[whole:] if v not in body.stored)
+        callers = [*inputs[:whole], *fused, *outputs[: len(call.carried)]]
+    spans = dict(body.spans)
+    spans.update({v: Span(spans[v].start, len(body.seconds)) for v in outputs if v in spans})
+    for v in callers:
+        spans.pop(v, None)
+    return _held_at_the_peak(spans)

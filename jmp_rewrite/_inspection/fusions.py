@@ -40,7 +40,8 @@ def is_huge(visit: Visit) -> bool:
 
 def with_advice(fusions: Sequence[Fusion], if_tiled: Sequence[Fusion]) -> list[Fusion]:
     found = {row.path: row for row in fusions}
-    for row in (row for row in if_tiled if row.kernel == Route.TILES):
+    tiled = {row.path for row in fusions if row.kernel == Route.TILES}  # By a memory budget.
+    for row in (row for row in if_tiled if row.kernel == Route.TILES and row.path not in tiled):
         earlier = f"{found[row.path].reason}; " if row.path in found else ""
         found[row.path] = dataclasses.replace(row, kernel=None, reason=earlier + _ADVICE)
     return list(found.values())

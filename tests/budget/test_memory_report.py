@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jmp_rewrite as amp
+from jmp_rewrite._devices import Device
 
 PARAMS, OPTIMIZER, GIB = weights(8), optax.adam(1e-3), 2**30
 STATE = jax.eval_shape(OPTIMIZER.init, PARAMS)
@@ -80,6 +81,14 @@ def test_it_names_the_budget_that_would_fit_the_device():
 def test_it_says_when_no_budget_would():
     memory = amp.explain(train_step(device="H100"))(PARAMS, STATE, rows(2**29)).memory
     assert "No memory_budget fits" in memory.advice
+
+
+def test_a_plan_that_would_fill_the_device_is_not_advised(monkeypatch):
+    args = PARAMS, STATE, rows()
+    least = amp.explain(train_step(0))(*args).memory.peak
+    monkeypatch.setattr(Device, "memory_bytes", int(1.05 * least))
+    advice = amp.explain(train_step(device="H100"))(*args).memory.advice
+    assert "No memory_budget fits with 10% left free" in advice
 
 
 def test_a_sharded_batch_is_held_against_one_devices_share():

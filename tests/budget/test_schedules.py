@@ -1,5 +1,6 @@
 """What a budget recomputes and tiles, from shapes alone."""
 
+import functools
 import itertools
 
 import jax
@@ -65,6 +66,18 @@ def test_a_convolutional_net_that_only_narrows_is_cut_too():
     assert activations(report(0.7, loss, *args)) <= 0.7 * activations(report(None, loss, *args))
 
 
+def test_the_share_is_of_the_whole_gradient_and_not_of_its_pieces_sum():
+    """Each layer's operand is a concatenation, which its neighbors' share."""
+
+    def loss(kernels, x):
+        for kernel in kernels:
+            x = jnp.concatenate([x, jax.nn.relu(x * kernel[:, 0]) @ kernel], -1)
+        return jnp.mean(x**2)
+
+    args = [shaped((16 * n, 16)) for n in range(1, 7)], rows()
+    assert activations(report(0.85, loss, *args)) <= 0.85 * activations(report(None, loss, *args))
+
+
 def test_the_layers_inside_a_shard_map_are_recomputed():
     mesh = jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
     gathered = lambda x, w: block(x, [lax.all_gather(part, "x", tiled=True) for part in w])
@@ -88,6 +101,10 @@ def test_the_share_is_of_the_gradient_that_is_taken():
     assert all(int(row.path.rpartition(":")[2]) >= 32 for row in part.memory.recomputed)
 
 
+def shaped(shape):
+    return jax.ShapeDtypeStruct(shape, "float32")
+
+
 def tiles(report):
     return [row.reason for row in report.fusions if row.kernel == "tiles"]
 
@@ -99,6 +116,45 @@ def test_tiles_are_as_large_as_the_budget_allows():
     assert activations(tight) <= 0.15 * activations(whole)
     (large,), (small,) = ([int(reason.split()[3]) for reason in tiles(r)] for r in (mild, tight))
     assert large > small
+
+
+def test_of_layers_that_save_alike_it_recomputes_those_with_fewer_flops():
+    """Those layers also move more bytes, so only FLOPs speak for them."""
+
+    def layer(x, kernel):
+        conv = lambda x, kernel: lax.conv(x, kernel, (1, 1), "SAME")
+        y = conv(x, kernel)
+        y = y if kernel.shape[-1] > 1 else y + x.mean(0)
+        return x + conv(jnp.tanh(y), kernel[:, :, :1, :1])
+
+    def loss(kernels, x):
+        return jnp.mean(functools.reduce(jax.jit(layer), kernels, x) ** 2)
+
+    kernels = [jax.ShapeDtypeStruct((256, 256, n, n), "float32") for n in (5, 5, 5, 1, 1, 1, 5)]
+    x = jax.ShapeDtypeStruct((256, 256, 32, 32), "float32")
+    whole, part = (report(budget, loss, kernels, x) for budget in (None, 0.85))
+    assert activations(part) <= 0.85 * activations(whole)
+    assert flops(whole) < flops(part) < 1.02 * flops(whole)
+
+
+def test_memory_falls_as_the_budget_does_and_zero_beats_any_tiles():
+    """The weights' half copy is most of the least peak, and small tiles still lower it."""
+    args = ([shaped((256, 256))] * 2, shaped((256, 8192))), shaped((2048, 256))
+    peaks = [report(b, classifier, *args).memory.peak for b in (None, 0.7, 0.45, 0.3, 0.15, 0)]
+    assert peaks == sorted(peaks, reverse=True) and len(set(peaks)) >= 5
+    by_hand = (report(None, classifier, *args, tile_bytes=2**n).memory.peak for n in (20, 22))
+    assert peaks[-1] <= 1.02 * min(by_hand)
+
+
+def test_a_mild_budget_takes_two_tiles():
+    assert tiles(report(0.7, classifier, classifier_weights(2048), X)) == [
+        "in blocks of 2048 of its 4096 rows"
+    ]
+
+
+def test_a_report_shows_the_tiles_of_a_head_over_a_gibibyte():
+    params = [shaped((4096, 16)), shaped((16, 4096))], shaped((4096, 2**17))
+    assert tiles(report(0.3, classifier, params, shaped((2**15, 4096))))
 
 
 def test_the_users_tiles_stay():
@@ -146,9 +202,14 @@ def test_a_gradient_inside_the_decorator_is_named():
         jax.eval_shape(within(0.5, jax.grad(scanned(block))), PARAMS, X)
 
 
-def test_layers_that_are_alike_are_measured_once(monkeypatch):
-    measured, profile = [], profiles.profile
-    monkeypatch.setattr(profiles, "profile", lambda *a: measured.append(1) or profile(*a))
+def test_a_deeper_model_has_no_more_steps_traced_to_plan_it(monkeypatch):
+    measured, of_gradient = [], profiles.of_gradient
+
+    def counted(plan, roles):
+        measured.extend(plan.steps)
+        return of_gradient(plan, roles)
+
+    monkeypatch.setattr(profiles, "of_gradient", counted)
 
     def count(layers):
         measured.clear()
@@ -156,7 +217,7 @@ def test_layers_that_are_alike_are_measured_once(monkeypatch):
         jax.eval_shape(jax.grad(loss), weights(layers), X)
         return len(measured)
 
-    assert 0 < count(6) == count(18)
+    assert 0 < count(10) == count(30)
 
 
 @pytest.mark.parametrize("seed", range(5))
