@@ -1,7 +1,7 @@
 """Reads a chain of ops as an attention, by the roles of its axes. Every route starts from that."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jmp_rewrite._fuse import chains, precision, scores
@@ -63,16 +63,15 @@ def match(graph: Graph, chain: Sequence[Node], softmax: Node, masks: Masks) -> A
     v, result, value_features = _second_product(second, reads[second], keys, factors)
     k, q = (_operand(first, i, start.layout, features) for i in (0, 1))
     q, k = (q, k) if factors.of([keys]) <= factors.of(k.layout) else (k, q)
-    in_q, in_k, in_v, d, e = map(
-        factors.of, (q.layout, k.layout, v.layout, features, value_features)
-    )
-    if in_k - d != in_v - e or in_k - in_q != factors.of([keys]):
+    batch_and_keys = factors.of(k.layout) - factors.of(features)
+    is_like_v = batch_and_keys == factors.of(v.layout) - factors.of(value_features)
+    if not is_like_v or batch_and_keys - factors.of(q.layout) != factors.of([keys]):
         raise Refused("its keys and values are not batched alike")
-    unrepeated = _unrepeated(q, k, v, (keys, *features, *value_features), factors)
+    fewer_k, fewer_v = _unrepeated(q, k, v, (keys, *features, *value_features), factors)
 
     # No factor is split from here on.
     final = lambda x: Factored(x.value, tuple(map(factors.final, x.layout)))
-    q, k, v, start, result, *unrepeated = map(final, (q, k, v, start, result, *unrepeated))
+    q, k, v, start, result = map(final, (q, k, v, start, result))
     reads = {node: final(operand) for node, operand in reads.items()}
     axes = factors.final(keys), factors.final(*features), factors.final(*value_features)
     roles = Roles(tuple(factors.sizes), *axes).for_operands(q.layout, k.layout)
@@ -83,21 +82,30 @@ def match(graph: Graph, chain: Sequence[Node], softmax: Node, masks: Masks) -> A
         raise Refused("its weights are combined with its scores")
     after = [(node, weights) for node, weights in after if _changes(node, masks)]
 
-    def read(roles: Roles) -> Attention:
-        edits, reader = [], scores.ScoreReader(roles, masks)
-        for node in chain[1:middle]:
-            if _joins_a_branch(node, reads[node].value, nodes):
-                branches = [branch for branch in nodes if branch not in chain]
-                edits.append(Edit(Opaque(node.name, scores.may_hide([*branches, node], nodes))))
-            elif _changes(node, masks):
-                edits += reader.edits_of(node, *reads[node])
-        pair = unrepeated[0], unrepeated[1]
-        return Attention(nodes, softmax, roles, q, k, v, start, result, edits, after, pair)
-
     # Rows and groups of heads are both the queries' alone. Only a mask or a size tells them apart.
-    candidates: list[Axis] = [(f,) for f in reversed(roles.groups)] or [()]
-    found = (read(roles._replace(rows=r).for_operands(q.layout, k.layout)) for r in candidates)
-    return max(found, key=lambda x: (_bounds_its_rows(x), x.roles.size(x.roles.rows)))
+    rows: list[Axis] = [(factor,) for factor in reversed(roles.groups)] or [()]
+    candidates = (roles._replace(rows=axis).for_operands(q.layout, k.layout) for axis in rows)
+    readings = ((r, _edits(chain[1:middle], reads, nodes, r, masks)) for r in candidates)
+    roles, edits = max(readings, key=lambda reading: _likeness_to_rows(*reading))
+    unrepeated = final(fewer_k), final(fewer_v)
+    return Attention(nodes, softmax, roles, q, k, v, start, result, edits, after, unrepeated)
+
+
+def _edits(
+    links: Sequence[Node],
+    reads: Mapping[Node, Factored],
+    nodes: Sequence[Node],
+    roles: Roles,
+    masks: Masks,
+) -> list[Edit]:
+    """Of the chain's links before the softmax. `nodes` also holds their branches."""
+    edits, branches = [], [node for node in nodes[1:] if node not in reads]
+    for node in links:
+        if _joins_a_branch(node, reads[node].value, nodes):
+            edits.append(Edit(Opaque(node.name, scores.may_hide([*branches, node], nodes))))
+        elif _changes(node, masks):
+            edits += scores.ScoreReader(roles, masks).edits_of(node, *reads[node])
+    return edits
 
 
 def _follow(chain: Sequence[Node], factors: Factors) -> dict[Node, Factored]:
@@ -181,6 +189,7 @@ def _changes(node: Node, masks: Masks) -> bool:
     return not rearranges(node) and not precision.is_identity(node)
 
 
-def _bounds_its_rows(attention: Attention) -> bool:
-    hiding = (edit.step for edit in attention.edits if isinstance(edit.step, Hide))
-    return any(bound.row for step in hiding for bound in step.bounds)
+def _likeness_to_rows(roles: Roles, edits: Sequence[Edit]) -> tuple[bool, int]:
+    """Whether a mask compares the rows with the keys, and then how many they are."""
+    hiding = (edit.step for edit in edits if isinstance(edit.step, Hide))
+    return any(bound.row for step in hiding for bound in step.bounds), roles.size(roles.rows)
