@@ -21,7 +21,6 @@ from jmp_rewrite._plan.plan import Plan, Step
 _MOST_PIECES = 32  # In one checkpoint. It keeps the search linear in a model's depth.
 _MANY_READERS = 3  # A value that this many pieces read, such as a mask, is taken to be saved once.
 _SAMPLED_PIECES = 8
-_CONSTANT = Role(counted=False, varies=False, moves=False)
 
 
 class Solution(NamedTuple):
@@ -46,24 +45,23 @@ class Solver:
         saved, peak, seconds, traits = self._profiles[key]
         named = next((step for step in piece.steps if step.node.holds_products), piece.steps[0])
         bottleneck = Bottleneck(named.node.site, peak)
-        return Solution(
-            [Schedule(saved, peak, seconds, bottleneck, makers=(lambda: piece.steps,))], traits
-        )
+        kept = Schedule(saved, peak, seconds, bottleneck, makers=(lambda: piece.steps,))
+        return Solution([kept], traits)
 
     def _of_call(self, plan: Plan, piece: Piece, roles: tuple[Role, ...]) -> Solution:
         (step,), role_of = piece.steps, dict(zip(piece.inputs, roles, strict=True))
         node, (body,) = step.node, step.bodies
         assert node.call is not None
-        given = [role_of.get(v, _CONSTANT) for v in node.inputs]
+        given = [role_of.get(v, profiles.CONSTANT) for v in node.inputs]
         operands = node.call.branches[0].operands
-        made = functools.partial(self._body_with, body)
+        body_with = functools.partial(self._body_with, body)
         if node.call.kind is Kind.LOOP:
             inner = self._of_body(step, loops.body_roles(step, given))
-            schedules = loops.schedules(plan, step, given, inner.schedules, inner.traits, made)
+            schedules = loops.schedules(plan, step, given, inner.schedules, inner.traits, body_with)
             traits = loops.traits(step, inner.traits)
         else:
             inner = self._of_body(step, tuple(given[i] for i in operands))
-            schedules = [_on_each(step, schedule, made) for schedule in inner.schedules]
+            schedules = [_on_each(step, schedule, body_with) for schedule in inner.schedules]
             traits = inner.traits
         holds = [*itertools.compress((node.inputs[i] for i in operands), traits.holds_inputs)]
         holds += itertools.compress(node.outputs, traits.holds_outputs)

@@ -26,6 +26,9 @@ class Role(NamedTuple):
     moves: bool = True  # It may have a gradient.
 
 
+CONSTANT = Role(counted=False, varies=False, moves=False)
+
+
 class Traits(NamedTuple):
     """What is true of a piece, whichever of its schedules is taken."""
 
@@ -149,13 +152,14 @@ def _measured(plan: Plan, roles: Sequence[Role], gradient: Graph) -> Profile:
     spans.update({v: Span(turn, max(turn, spans[v].end)) for v in cotangents})
     held = {v for v, span in spans.items() if span.start < turn < span.end}
     spans.update({v: Span(spans[v].start, len(graph.nodes)) for v in gradients if v in spans})
-    counted = {v for v, role in roles_in(plan, roles).items() if role.counted}
-    ends = *plan.graph.inputs, *plan.graph.outputs
-    for end, v, derivative in zip(
+    role_of = roles_in(plan, roles)
+    ends = (role_of.get(v, CONSTANT) for v in (*plan.graph.inputs, *plan.graph.outputs))
+    for role, v, derivative in zip(
         ends, [*inputs, *outputs], [*gradients, *cotangents], strict=True
     ):
-        if end not in counted:  # A weight's gradient is no activation either.
+        if not role.counted:
             spans.pop(v, None)
+        if not (role.counted and role.moves):  # A weight's gradient is no activation either.
             spans.pop(derivative, None)
     varying = _varying(graph.nodes, inputs, roles)
     own = (held & varying & spans.keys()) - (set(outputs) - set(inputs))

@@ -57,3 +57,10 @@ def saved_per_element(f):
 )
 def test_elementwise_ops_save_nothing_of_their_own(f, size):
     assert saved_per_element(f) == size
+
+
+def test_an_operand_is_not_made_again_from_float32():
+    """That would move more than holding it is worth."""
+    loss = amp.autocast(lambda x, w: (jnp.sin(x) @ w).sum(), dtype="bfloat16")
+    rows = amp.explain(jax.grad(loss, (0, 1)))(X, jax.ShapeDtypeStruct((16, 1024), "float32")).saved
+    assert 2 * X.size in [row.bytes for row in rows]

@@ -137,13 +137,22 @@ def test_of_layers_that_save_alike_it_recomputes_those_with_fewer_flops():
     assert flops(whole) < flops(part) < 1.02 * flops(whole)
 
 
-def test_memory_falls_as_the_budget_does_and_zero_beats_any_tiles():
-    """The weights' half copy is most of the least peak, and small tiles still lower it."""
+def test_memory_falls_as_the_budget_does():
     args = ([shaped((256, 256))] * 2, shaped((256, 8192))), shaped((2048, 256))
     peaks = [report(b, classifier, *args).memory.peak for b in (None, 0.7, 0.45, 0.3, 0.15, 0)]
     assert peaks == sorted(peaks, reverse=True) and len(set(peaks)) >= 5
     by_hand = (report(None, classifier, *args, tile_bytes=2**n).memory.peak for n in (20, 22))
     assert peaks[-1] <= 1.02 * min(by_hand)
+
+
+def test_zero_tiles_a_loss_that_is_small_beside_what_must_be_held():
+    def loss(params, x):
+        noise = lax.rng_uniform(0.0, 1.0, (*x.shape, 512))  # It is never recomputed.
+        return classifier(params, x + jnp.sin(noise * params[1][0, 0]).mean(-1))
+
+    args = classifier_weights(1024), X
+    least, by_hand = report(0, loss, *args), report(None, loss, *args, tile_bytes=2**21)
+    assert tiles(least) and least.memory.peak <= 1.02 * by_hand.memory.peak
 
 
 def test_a_mild_budget_takes_two_tiles():
