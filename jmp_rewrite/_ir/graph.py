@@ -62,8 +62,9 @@ class Value:
 @functools.cache
 def _bits(dtype: np.dtype | None) -> int:
     """XLA packs numbers of fewer than 8 bits. A key, which is no number, has its own size."""
-    is_number = dtype is not None and jnp.issubdtype(dtype, jnp.number)
-    return dtypes.itemsize_bits(dtype) if is_number else 8 * getattr(dtype, "itemsize", 1)
+    if dtype is not None and jnp.issubdtype(dtype, jnp.number):
+        return dtypes.itemsize_bits(dtype)
+    return 8 * getattr(dtype, "itemsize", 1)
 
 
 @functools.lru_cache(maxsize=1024)
