@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jmp_rewrite import _budget, _compat, _fuse, _warnings
+from jmp_rewrite import _budget, _compat, _fuse, _motion, _warnings
 from jmp_rewrite._boundary import Traced, is_half
 from jmp_rewrite._compat import Kind
 from jmp_rewrite._devices import Device
@@ -54,23 +54,28 @@ def rewrite(traced: Traced, policy: Policy) -> Rewrite:
     graph, rules = build.build(traced.jaxpr), rules_of(policy)
     dtypes = _output_dtypes(graph, traced.inputs)
     marked, unmatched = _marked(graph, policy)
+    marked = _motion.sink_expansions(marked)
     # A budget fuses again in a derivative rule, which must hold on to no tracer.
     closed_over = enumerate(traced.inputs[: traced.closed_over])
     known = {i: x for i, x in closed_over if not isinstance(x, jax.core.Tracer)}
     halves = [x.dtype if is_half(x) else None for x in traced.inputs]
     is_labelled, may_have_a_rule = marks.labelling.value, _compat.fits_a_custom_rule(traced.jaxpr)
 
-    def fused(tile_bytes: int | None) -> tuple[Graph, Context]:
-        graph = _fuse.fuse(marked, rules.fusing._replace(tile_bytes=tile_bytes), known)
+    def fused(tile_bytes: int | None, graph: Graph = marked) -> tuple[Graph, Context]:
+        graph = _fuse.fuse(graph, rules.fusing._replace(tile_bytes=tile_bytes), known)
         graph = paths.unshared(graph) if is_labelled else graph
         return graph, _context(graph, rules, halves, dtypes)
 
     graph, context = fused(policy.tile_bytes)
     planned, plain = plan(graph, context), None
     if any(map(_sums_gradients, graph.walk())) and may_have_a_rule:
-        plain = plan(graph, context._replace(rules=rules._replace(differentiated=False)))
+        in_place = _motion.update_in_place(marked)
+        plain_graph, context = (
+            (graph, context) if in_place is marked else fused(policy.tile_bytes, in_place)
+        )
+        plain = plan(plain_graph, context._replace(rules=rules._replace(differentiated=False)))
         formats = lambda p: [step.operands for step in p.walk() if _sums_gradients(step.node)]
-        plain = None if formats(plain) == formats(planned) else plain
+        plain = None if in_place is marked and formats(plain) == formats(planned) else plain
     warnings = [
         f"{reason.name.lower()} entry {glob!r} matches no op. Paths look like "
         "'/encoder/Dense_0/dot_general:3'; explain(fun)(*args).ops lists them."
@@ -89,7 +94,7 @@ def run_widened(traced: Traced) -> list[Any]:
     """Runs the function as written, on arguments that may be half."""
     graph = build.build(traced.jaxpr)
     inputs = [_in_dtype(x, v.dtype) for x, v in zip(traced.inputs, graph.inputs, strict=True)]
-    outputs = _compat.eval_jaxpr(traced.jaxpr, *inputs)
+    outputs = interpreter.run(_motion.sink_expansions(graph), inputs)
     return list(map(_with_type, outputs, graph.outputs, _output_dtypes(graph, traced.inputs)))
 
 
@@ -166,6 +171,7 @@ def rules_of(policy: Policy) -> Rules:
     options = _fuse.Options(
         half=rules.half.dtype,
         overridden=frozenset(policy.ops),
+        guards=rules.guards,
         moves_scales=rules.guards and rules.has_narrow_range,
         attention=policy.attention,
         tile_bytes=policy.tile_bytes,

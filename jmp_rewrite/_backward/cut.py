@@ -2,6 +2,7 @@
 
 Each value that the derivative reads is saved, or recomputed from values that are. No product is
 recomputed, so all time is traffic. Prices are in bytes moved, and `_cost` says which values move.
+Dequantized weights are always made again, or all layers' would be held at once.
 """
 
 import math
@@ -13,6 +14,7 @@ from scipy.sparse import csgraph, csr_array
 
 from jmp_rewrite import _cost
 from jmp_rewrite._backward.derive import Derivative
+from jmp_rewrite._ir import expansions
 from jmp_rewrite._ir.graph import Graph, Node, Value, live, needed_for
 from jmp_rewrite._ir.ops import Cost
 
@@ -38,6 +40,8 @@ def choose_saved(derivative: Derivative) -> list[Value]:
     tangents = filter(None, derivative.out_tangents)
     linear = [n for n in live(derivative.nodes, tangents) if n.outputs[0] in derivative.linear]
     reads = (v for node in linear for v in _data(node) if v not in derivative.linear)
+    expanded = expansions.find(derivative.nodes)
+    reads = (s for v in reads for s in (expansions.recipe(v)[1] if v in expanded else [v]))
     if not (wanted := list(dict.fromkeys(reads))):
         return []
     forward = live(derivative.nodes, derivative.outputs)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from jmp_rewrite import _compat
+from jmp_rewrite import _compat, _peephole
 from jmp_rewrite._backward import cut, pinning
 from jmp_rewrite._backward.derive import Derivative, derive
 from jmp_rewrite._backward.tangent_map import tangent_map_p
@@ -20,7 +20,7 @@ def run_with_derivative(*operands: Any, graph: Graph, half: np.dtype) -> list[An
     """Runs a graph that has no effects, and gives it a backward pass that holds less memory."""
 
     def autocast(*operands: Any) -> list[Any]:
-        return run(graph, operands)
+        return run(_peephole.finished(graph, False), operands)
 
     return _compat.with_jvp(autocast, functools.partial(_jvp, graph, half))(*operands)
 
@@ -55,7 +55,7 @@ def _save_and_recompute(
     outputs = derivative.outputs + saved
     forward = Graph(derivative.inputs, live(derivative.nodes, outputs), outputs)
     forward = pinning.round_like_the_backward_pass(forward, set(pinning.sources(recomputed)))
-    results, count = run(forward, primals), len(derivative.outputs)
+    results, count = run(_peephole.finished(forward, True), primals), len(derivative.outputs)
     if not nonzero:
         return results
     graph = subgraph(saved + derivative.in_tangents, nodes, nonzero)

@@ -33,6 +33,9 @@ class NewBody(Protocol):
     def traced(self, like: Body) -> Body: ...
 
 
+_Bind = Callable[[Sequence[NewBody], Sequence[Any]], list[Any]]
+
+
 class Branch(NamedTuple):
     body: Body  # As traced.
     operands: Sequence[int]  # The call's operand for each input of the body.
@@ -43,7 +46,7 @@ class Call(NamedTuple):
     kind: Kind
     branches: Sequence[Branch]
     # Binds the call with new bodies. A custom derivative has none: it needs new rules too.
-    bind: Callable[[Sequence[NewBody], Sequence[Any]], list[Any]] | None = None
+    bind: _Bind | None = None
     carried: Sequence[int] = ()  # Operands that are loop state. Their results come first.
     summed: Sequence[int] = ()  # Operands whose gradient is a sum over iterations or devices.
     repeats: int = 1  # How often the body runs, where that is known.
@@ -51,6 +54,9 @@ class Call(NamedTuple):
     rule_by_jax: bool = False  # A custom derivative that is JAX's own, such as relu's.
     rule_sees_zeros: bool = False  # A custom rule that is told which operands are perturbed.
     closed_over: int = 0  # How many leading operands a custom rule is not given.
+    # The same call with other operands, given how many are shared, carried and scanned. Every body
+    # takes them all, in that order. `None` if its operands are fixed, as by shardings or by a rule.
+    resized: Callable[[int, int, int], "Call"] | None = None
 
     @property
     def jax_function(self) -> str | None:
@@ -117,26 +123,43 @@ def _one_body(kind: Kind, param: str, eqn: JaxprEqn) -> Call:
     return Call(kind, [Branch(body, range(len(eqn.invars)))], bind)
 
 
+def _resizable(call: Call, bind: _Bind | None = None) -> Call:
+    """For a call that is no loop. `bind` takes any number of operands, as its own may."""
+
+    def resized(shared: int, carried: int, scanned: int) -> Call:
+        first = call.branches[0].operands[0]  # After a `cond`'s index.
+        branches = [b._replace(operands=range(first, first + shared)) for b in call.branches]
+        return call._replace(branches=branches, bind=bind or call.bind, resized=resized)
+
+    return call._replace(resized=resized)
+
+
+def _function(param: str, eqn: JaxprEqn) -> Call:
+    inline = lambda bodies, operands: bodies[0](*operands)
+    return _resizable(_one_body(Kind.FUNCTION, param, eqn), inline)
+
+
 def _checkpoint(eqn: JaxprEqn) -> Call:
     """Its body cannot hold constants, and gains those of any `jit` that is inlined into it."""
     body, pinned = eqn.params["jaxpr"], eqn.params["prevent_cse"]
 
     def bind(bodies: Sequence[NewBody], operands: Sequence[Any]) -> list[Any]:
         jaxpr, consts = jaxprs.open_body(bodies[0].traced(body))
-        if not consts:
+        if not consts and len(operands) == len(eqn.invars):
             return _rebind(eqn, operands, jaxpr=jaxpr)
         # JAX 0.10 miscounts a flag for each operand if the derivative has constants too.
         flag, jaxpr = any(jax.tree.leaves(pinned)), jaxprs.constants_as_inputs(jaxpr)
         return _rebind(eqn, [*consts, *operands], jaxpr=jaxpr, prevent_cse=flag)
 
-    return Call(Kind.CHECKPOINT, [Branch(body, range(len(eqn.invars)))], bind)
+    return _resizable(Call(Kind.CHECKPOINT, [Branch(body, range(len(eqn.invars)))], bind))
 
 
 def _jit(eqn: JaxprEqn) -> Call:
     shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
     layouts = (*eqn.params["in_layouts"], *eqn.params["out_layouts"])
     plain = all(isinstance(s, sharding_impls.UnspecifiedValue) for s in shardings)
-    return _one_body(Kind.FUNCTION if plain and not any(layouts) else Kind.REGION, "jaxpr", eqn)
+    is_function = plain and not any(layouts)
+    return _function("jaxpr", eqn) if is_function else _one_body(Kind.REGION, "jaxpr", eqn)
 
 
 def _custom_rule(kind: Kind, eqn: JaxprEqn) -> Call | None:
@@ -158,8 +181,31 @@ def _scan(eqn: JaxprEqn) -> Call:
         consts, carry, _ = map(len, eqn.params["ft_in"].unpack())
     else:
         consts, carry = eqn.params["num_consts"], eqn.params["num_carry"]
-    return _one_body(Kind.LOOP, "jaxpr", eqn)._replace(
-        summed=range(consts), carried=range(consts, consts + carry), repeats=eqn.params["length"]
+    as_traced = _one_body(Kind.LOOP, "jaxpr", eqn).bind
+    return _scan_of(eqn, consts, carry, len(eqn.invars) - consts - carry)._replace(bind=as_traced)
+
+
+def _scan_of(eqn: JaxprEqn, shared: int, carried: int, scanned: int) -> Call:
+    length, reverse, unroll = (eqn.params[name] for name in ("length", "reverse", "unroll"))
+    end = shared + carried
+
+    def bind(bodies: Sequence[NewBody], operands: Sequence[Any]) -> list[Any]:
+        def step(state: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
+            outputs = bodies[0](*operands[:shared], *state, *slices)
+            return outputs[:carried], outputs[carried:]
+
+        state, stacks = list(operands[shared:end]), list(operands[end:])
+        state, stacks = jax.lax.scan(step, state, stacks, length, reverse, unroll)
+        return [*state, *stacks]
+
+    return Call(
+        Kind.LOOP,
+        [Branch(eqn.params["jaxpr"], range(end + scanned))],
+        bind,
+        carried=range(shared, end),
+        summed=range(shared),
+        repeats=length,
+        resized=functools.partial(_scan_of, eqn),
     )
 
 
@@ -176,9 +222,24 @@ def _while(eqn: JaxprEqn) -> Call:
         Branch(cond, [*range(body_start), *carry], returns=False),
         Branch(body, range(body_start, len(eqn.invars))),
     ]
-    return Call(
-        Kind.LOOP, branches, bind, carried=carry, summed=range(carry.start), transposable=False
+
+    def resized(shared: int, carried: int, scanned: int) -> Call:
+        def bind_shared(bodies: Sequence[NewBody], operands: Sequence[Any]) -> list[Any]:
+            new = dict(cond_jaxpr=bodies[0].traced(cond), body_jaxpr=bodies[1].traced(body))
+            counts = dict(cond_nconsts=shared, body_nconsts=shared)
+            return _rebind(eqn, [*operands[:shared], *operands], **new, **counts)
+
+        return call._replace(
+            branches=[b._replace(operands=range(shared + carried)) for b in branches],
+            bind=bind_shared,
+            carried=range(shared, shared + carried),
+            summed=range(shared),
+        )
+
+    call = Call(
+        Kind.LOOP, branches, bind, carry, range(carry.start), transposable=False, resized=resized
     )
+    return call
 
 
 def _cond(eqn: JaxprEqn) -> Call:
@@ -188,7 +249,8 @@ def _cond(eqn: JaxprEqn) -> Call:
         pairs = zip(bodies, traced, strict=True)
         return _rebind(eqn, operands, branches=tuple(new.traced(old) for new, old in pairs))
 
-    return Call(Kind.REGION, [Branch(body, range(1, len(eqn.invars))) for body in traced], bind)
+    branches = [Branch(body, range(1, len(eqn.invars))) for body in traced]
+    return _resizable(Call(Kind.REGION, branches, bind))
 
 
 def _shard_map(eqn: JaxprEqn) -> Call:
@@ -257,9 +319,9 @@ def _high_level_scan(eqn: JaxprEqn) -> Call:
 _Handlers = dict[str, Callable[[JaxprEqn], Call | None]]
 _CALLS: _Handlers = {
     "jit": _jit,  # pmap is jit(shard_map).
-    "closed_call": functools.partial(_one_body, Kind.FUNCTION, "call_jaxpr"),
-    "call": functools.partial(_one_body, Kind.FUNCTION, "call_jaxpr"),
-    "eval_jaxpr": functools.partial(_one_body, Kind.FUNCTION, "call_jaxpr"),
+    "closed_call": functools.partial(_function, "call_jaxpr"),
+    "call": functools.partial(_function, "call_jaxpr"),
+    "eval_jaxpr": functools.partial(_function, "call_jaxpr"),
     "remat2": _checkpoint,
     "custom_jvp_call": functools.partial(_custom_rule, Kind.CUSTOM_JVP),
     "custom_vjp_call": functools.partial(_custom_rule, Kind.CUSTOM_VJP),

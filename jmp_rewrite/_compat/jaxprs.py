@@ -64,7 +64,8 @@ def trace_body(
     fun: Callable[..., Sequence[Any]], avals: Sequence[Aval], like: Body | None = None
 ) -> Body:
     """Traces `fun` to a closed jaxpr, or to an open one if `like` is and it needs no constants."""
-    debug_info = _UNNAMED if like is None else open_body(like)[0].debug_info
+    is_alike = like is not None and len(open_body(like)[0].invars) == len(avals)
+    debug_info = open_body(like)[0].debug_info if is_alike else _UNNAMED
     closed = _trace(fun, avals, debug_info)
     is_closed = like is None or isinstance(like, ClosedJaxpr) or closed.consts
     return closed if is_closed else closed.jaxpr
@@ -184,6 +185,11 @@ def is_array(aval: Aval) -> bool:
 
 def is_ref(aval: Aval) -> bool:
     return isinstance(aval, jax.ref.AbstractRef)
+
+
+def sliced(aval: Aval) -> Aval:
+    """The type of one slice that `scan` takes."""
+    return core.mapped_aval(aval.shape[0], 0, aval)
 
 
 def zeros(aval: Aval) -> Any:

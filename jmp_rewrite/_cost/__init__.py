@@ -19,6 +19,8 @@ from jmp_rewrite._cost.roofline import (
     block_rows,
     float8_pays,
     flops_of,
+    has_few_rows,
+    joining_pays,
     kernel_pays,
     seconds_to_move,
 )
@@ -33,7 +35,9 @@ __all__ = [
     "float8_pays",
     "flops_of",
     "fuses",
+    "has_few_rows",
     "is_a_view",
+    "joining_pays",
     "kernel_pays",
     "peak_bytes",
     "reads_from_memory",

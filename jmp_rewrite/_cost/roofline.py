@@ -12,6 +12,7 @@ from jmp_rewrite._ir.graph import Node, size_of
 
 REFERENCE = GPUS["H100"]
 _SHARE_OF_PEAK_FLOPS = 2 / 3  # What a large matmul reaches.
+_HALF_BYTES = 2
 _QUANTIZING_BYTES = 5  # A half element is read for its scale, read again, and written as one byte.
 _FEWEST_QUERIES = 16  # With fewer, as in decoding, the scores are smaller than the keys.
 
@@ -58,6 +59,19 @@ def kernel_pays(queries: int, groups: int, features: int, reads_a_mask: bool) ->
     `groups` heads of queries share each head of keys. A mask costs one more pass over the keys.
     """
     return queries >= _FEWEST_QUERIES and (not reads_a_mask or queries * groups >= features // 2)
+
+
+def has_few_rows(rows: int) -> bool:
+    """Whether reading byte codes for each row moves less than writing them out in half once."""
+    return rows < 1 + 2 * _HALF_BYTES
+
+
+def joining_pays(operand_bytes: int, result_bytes: int) -> bool:
+    """Whether copying a product's operands moves less than adding an adapter to it afterwards.
+
+    That doubles the product's result, and adds one as large for the adapter.
+    """
+    return operand_bytes < 2 * result_bytes
 
 
 def _flops_per_byte(gpu: Gpu) -> float:

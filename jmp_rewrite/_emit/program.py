@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jmp_rewrite import _compat
+from jmp_rewrite import _compat, _peephole
 from jmp_rewrite._backward import run_with_derivative
 from jmp_rewrite._emit import custom_rules, stretches
 from jmp_rewrite._emit.values import Values
@@ -41,7 +41,8 @@ def emit(plan: Plan, out_formats: Formats, plans_derivative: bool) -> Graph:
         values.read(v, format, v.node.site if v.node else None, _PASSED)
         for v, format in zip(graph.outputs, out_formats, strict=True)
     ]
-    return Graph(inputs, values.builder.nodes, outputs)
+    emitted = Graph(inputs, values.builder.nodes, outputs)
+    return emitted if plans_derivative else _peephole.finished(emitted, False)
 
 
 def _aval(traced: Value, format: Format | None) -> Any:

@@ -11,6 +11,7 @@ class Options(NamedTuple):
     half: np.dtype
     device: Device
     overridden: frozenset[str] = frozenset()  # Primitives that it treats in a way of its own.
+    guards: bool = True
     moves_scales: bool = False
     attention: str = "off"
     tile_bytes: int | None = None

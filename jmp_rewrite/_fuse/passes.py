@@ -1,12 +1,12 @@
 """The order of the passes, and which calls are inlined so that a match can cross them."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
 from jmp_rewrite._compat import Kind
-from jmp_rewrite._fuse import activations, chains, dropout, routes, scales, tiles
+from jmp_rewrite._fuse import activations, adapters, chains, dropout, routes, scales, tiles
 from jmp_rewrite._fuse.masks import Known, Masks
 from jmp_rewrite._fuse.options import Options
 from jmp_rewrite._ir import build
@@ -35,6 +35,7 @@ def fuse(graph: Graph, options: Options, known: Mapping[int, Any] = MappingProxy
         graph, options, functools.partial(dropout.follows, graph, options=options)
     )
     graph = scales.move_to_operands(graph) if options.moves_scales else graph
+    graph = adapters.round_sums_once(graph, options.half) if options.guards else graph
     if limit := options.tile_bytes:
         graph = _across_calls(
             graph, lambda g: tiles.tile(g, limit), lambda g: _passing_large(g, limit)
@@ -74,7 +75,7 @@ def _across_calls(
         if not (calls := {node for node in obstacles(opened) if _can_inline(node)}):
             break
         drops_a_checkpoint |= any(n.call and n.call.kind is Kind.CHECKPOINT for n in calls)
-        inlined = _inlined(opened, calls)
+        inlined = build.inlined(opened, calls)
         opened = apply(inlined)
         gained = _count_rewritten(opened) > _count_rewritten(inlined)
         if gained or (not drops_a_checkpoint and len(opened.fusions()) > len(inlined.fusions())):
@@ -92,17 +93,6 @@ def _can_inline(node: Node) -> bool:
     # This rule only speeds up the derivative that its function has anyway.
     is_logsumexp = (node.call.jax_function or "").startswith("logsumexp")
     return is_logsumexp or node.call.kind in (Kind.FUNCTION, Kind.CHECKPOINT)
-
-
-def _inlined(graph: Graph, calls: Collection[Node]) -> Graph:
-    def visit(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        return (
-            build.inline_call(builder, node, inputs)
-            if node in calls
-            else builder.copy(node, inputs)
-        )
-
-    return transform(graph, visit)
 
 
 def _splitting_attention(graph: Graph) -> list[Node]:

@@ -34,6 +34,13 @@ class OpRow:
     backward: bool = False  # It runs in the backward pass.
 
 
+@dataclasses.dataclass(frozen=True)
+class Remark:
+    reason: str
+    path: str
+    source: str
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report(display.Displayed):
     """What `explain` found. Print it, or show it in a notebook."""
@@ -44,6 +51,7 @@ class Report(display.Displayed):
     saved: Sequence[Saved] = ()
     fusions: Sequence[Fusion] = ()
     memory: Memory = dataclasses.field(default_factory=Memory)
+    remarks: Sequence[Remark] = ()
 
     @property
     def half_flop_fraction(self) -> float:
@@ -78,6 +86,7 @@ class Report(display.Displayed):
             Table("Products kept in float32", ["path", "FLOPs", "source", "why"], kept_rows, _KEPT),
             self._float8_table(products),
             self._fusions_table(),
+            self._remarks_table(),
             self._saved_table(),
             *self.memory.blocks(total),
         ]
@@ -95,6 +104,11 @@ class Report(display.Displayed):
         return Table(
             "Attention and losses", ["count", "kind", "kernel", "source", "why"], rows, _KEPT
         )
+
+    def _remarks_table(self) -> Table:
+        alike = Counter((display.short(row.source), row.reason) for row in self.remarks)
+        rows = [[str(count), *cells] for cells, count in alike.items()]
+        return Table("Adapters, codes and caches", ["count", "source", "what"], rows, _KEPT)
 
     def _saved_table(self) -> Table:
         rows = [
@@ -142,9 +156,19 @@ def explain(
 
         saved = list(saved_values(graph))
         estimate = memory.estimate(fun, program, sum(row.bytes for row in saved), traced_with)
-        return Report(program.policy, ops, casts, saved, fused, estimate)
+        return Report(program.policy, ops, casts, saved, fused, estimate, _remarks(visits))
 
     return report
+
+
+def _remarks(visits: Sequence[Visit]) -> list[Remark]:
+    """One for each product or call. Its casts and its derivative have the same site."""
+    found = (
+        Remark(v.site.remark.value, v.path, v.source)
+        for v in visits
+        if v.site.remark and v.node.holds_products and not v.site.backward
+    )
+    return list(dict.fromkeys(found))
 
 
 def _row(visit: Visit, off: bool) -> OpRow:

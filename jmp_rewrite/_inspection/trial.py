@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -41,7 +41,7 @@ class Trial:
     def first(cls, tool: str, subject: Subject, calls: Iterable[Call]) -> "Trial":
         trial = cls(tool, subject, [], [], [])
         signatures: dict[Hashable, int] = {}
-        references = []
+        references: list[Callable[[Sequence[jax.Array]], list[jax.Array]]] = []
         for number, call in enumerate(calls):
             trial.progress(f"running batch {number} in float32")
             reference = trial.subject.reference(*call)

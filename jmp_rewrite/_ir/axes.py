@@ -1,5 +1,6 @@
 """Where an op's axes go, and those along which it treats each slice alike."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -61,6 +62,15 @@ def parallel_axes(node: Node, elementwise: bool = False) -> list[Shared]:
             results = (n for n in range(len(shape)) if n not in dims.offset_dims)
             return [(tables.get(a), a, n) for a, n in enumerate(results)]
     return []
+
+
+def kept_by_a_reshape(node: Node) -> list[Shared]:
+    """The axes that a reshape neither splits nor merges."""
+    if node.name != "reshape" or node.params["dimensions"] is not None:
+        return []
+    places = lambda shape: {(math.prod(shape[:a]), size): a for a, size in enumerate(shape)}
+    old, new = places(node.inputs[0].shape), places(node.outputs[0].shape)
+    return [(old[place], new[place]) for place in old if place in new]
 
 
 def moved_axes(node: Node) -> Sequence[int | None] | None:

@@ -1,6 +1,6 @@
 """From a jaxpr to a graph. Calls that hold no product are inlined; other bodies stay shared."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn, Literal
 from jmp_rewrite import _compat
 from jmp_rewrite._compat import Aval, Body, Kind
 from jmp_rewrite._ir import marks, ops, paths, spellings
-from jmp_rewrite._ir.graph import Builder, Graph, Node, Site, Value
+from jmp_rewrite._ir.graph import Builder, Graph, Node, Site, Value, transform
 from jmp_rewrite._ir.reasons import Reason
 
 _MAX_INLINED_NODES = 256  # A larger body is cheaper to handle once than in each call.
@@ -171,6 +171,14 @@ def add_traced(
         graph = trace(lambda *xs: [fun(*xs)], [v.aval for v in operands])
 
     def copy(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        return builder.copy(node, inputs, site=site._replace(op=node.name, fusion=None), kept=kept)
+        own = site._replace(op=node.name, fusion=None, remark=None)
+        return builder.copy(node, inputs, site=own, kept=kept)
 
     return builder.inline(graph, operands, copy)[0]
+
+
+def inlined(graph: Graph, calls: Collection[Node]) -> Graph:
+    def visit(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        return inline_call(builder, node, inputs) if node in calls else builder.copy(node, inputs)
+
+    return transform(graph, visit)

@@ -86,6 +86,7 @@ class Site(NamedTuple):
     whole: bool = False  # Its scope and number are relative to the whole function after all.
     fusion: Outcome | None = None  # What became of the attention or the loss that starts here.
     replaced: tuple["Site", ...] = ()  # The products that a kernel stands for, relative to it.
+    remark: Reason | None = None  # What was done about an adapter, codes or a cache, or why not.
 
     @property
     def path(self) -> str:
@@ -147,6 +148,10 @@ class Node:
     def computes_cotangents(self) -> bool:
         """Whether it is in the backward pass, and not a forward op that runs again there."""
         return bool(self.site and self.site.backward and not self.site.recomputed)
+
+    @property
+    def remark(self) -> Reason | None:
+        return self.site.remark if self.site else None
 
     @property
     def is_cast(self) -> bool:
@@ -297,6 +302,11 @@ def _fold(node: Node) -> float | None:
         return None
     with np.errstate(all="ignore"):
         return float(dtype.type(node.op.fold(*(np.float64(v.scalar) for v in node.inputs))))
+
+
+def remarked(node: Node, remark: Reason) -> Node:
+    """A stand-in for `node` to copy, whose site has this remark."""
+    return dataclasses.replace(node, site=node.site and node.site._replace(remark=remark))
 
 
 def transform(

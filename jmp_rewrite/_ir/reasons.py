@@ -83,6 +83,16 @@ class Reason(enum.Enum):
     WEIGHTS = "stored in half: an attention's weights, as a flash kernel rounds them"
     SENT = "sent between devices in half"
 
+    # Adapters, quantized weights and caches.
+    ADAPTED = "returns float32: an adapter is added before the sum is rounded"
+    ADAPTER_SUM = "an adapter's sum, which is rounded once"
+    ADAPTED_TOO_LATE = "rounded before its adapter is added: it cannot return float32"
+    EXPANDED = "its weights are expanded from their codes here, and never saved"
+    EXPANDED_EARLY = "weights are expanded before this call, which has its own rule or shardings"
+    IN_PLACE = "a cache under scan, updated in place unless the call is differentiated"
+    OLD_VALUE_READ = "a cache under scan, copied: its old value has another reader"
+    NOT_IN_PLACE = "a cache under scan, copied: more than an update lies between input and output"
+
     # The backward pass.
     RECOMPUTED = "recomputed for the backward pass"
     COTANGENT = "a cotangent from half ones that would be written to memory: stored in half"

@@ -2,7 +2,7 @@
 
 from jmp_rewrite._ir.graph import Graph, Node, Value, memoized
 
-_UPDATES = (
+UPDATES = (
     "dynamic_update_slice",
     "scatter",
     "scatter-add",
@@ -33,4 +33,4 @@ def _updated_operands(node: Node, result: int) -> list[int]:
         return [branch.operands[i] for i, branch in found if i is not None]
     if node.name == "select_n" and all(v.scalar is None for v in node.inputs):
         return list(range(1, len(node.inputs)))
-    return [0] if node.name in _UPDATES + _KEEPS else []
+    return [0] if node.name in UPDATES + _KEEPS else []

@@ -185,6 +185,8 @@ class _Planner:
         factors = map(self.analysis.fact, node.inputs[:2])
         if self.rules.has_narrow_range and guards.has_codes(node, *factors):
             return Reason.CODES
+        if node.remark is Reason.ADAPTED:
+            return Reason.ADAPTED
         if use.is_a_roundable_branch and self._may_be_all_reduced(node):
             return None
         return Reason.JOINS_STREAM if use.readers.stream else use.need.why(Demand.ACCUMULATOR)
@@ -318,7 +320,9 @@ class _Planner:
 
     def _store(self, value: Value, denied: bool) -> Store | None:
         use, fact = self.uses.of(value), self.analysis.fact(value)
-        if not (use.readers.from_memory or use.is_stream) or use.readers.as_traced:
+        # An adapter's sum is rounded where its base would have been.
+        is_adapted = value.node is not None and value.node.remark is Reason.ADAPTER_SUM
+        if not (use.readers.from_memory or use.is_stream or is_adapted) or use.readers.as_traced:
             return None
         if use.only_products:
             # A weight stays float32, so that its gradient is summed in float32.

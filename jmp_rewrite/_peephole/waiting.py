@@ -1,0 +1,50 @@
+"""Makes an expansion wait for the other operand of its product.
+
+It depends on no activation, so JAX would hoist it out of a differentiated loop, and XLA would merge
+the copies that two calls make. Either holds a whole model expanded.
+"""
+
+import math
+from collections.abc import Sequence
+
+import jax
+from jax.experimental.layout import Layout, with_layout_constraint
+
+from jmp_rewrite import _cost
+from jmp_rewrite._ir import expansions
+from jmp_rewrite._ir.graph import Builder, Function, Graph, Node, Value, pruned, transform
+from jmp_rewrite._ir.reasons import Note, Reason
+
+_NOTE = Note(Reason.EXPANDED, added=True)
+# XLA wants a matmul to sum 4-bit codes along their last axis, and would transpose whole stacks.
+_IN_LAYOUT = Function("layout_constraint", lambda x, *, layout: [with_layout_constraint(x, layout)])
+
+
+def expand_just_in_time(graph: Graph, differentiated: bool) -> Graph:
+    if not (found := expansions.find(graph.nodes)):
+        return graph
+
+    def visit(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        expanded = [v in found for v in node.inputs[:2]]
+        if not node.is_product or sum(expanded) != 1:
+            return builder.copy(node, inputs)
+        operands, i = list(inputs), expanded.index(True)
+        # The three arrays of a matmul each have two of its three sizes.
+        rows = math.isqrt(inputs[1 - i].size * node.outputs[0].size // inputs[i].size)
+        nodes, sources = expansions.recipe(inputs[i])
+        held: Sequence[Value] = sources
+        if differentiated or not _cost.has_few_rows(rows):
+            *held, operands[1 - i] = builder.barrier([*sources, inputs[1 - i]], node.site, _NOTE)
+
+        def copy(step: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+            if step.is_cast and jax.dtypes.itemsize_bits(inputs[0].dtype) < 8:
+                layout = Layout(tuple(range(len(inputs[0].shape))))
+                inputs = builder.add(
+                    _IN_LAYOUT, inputs, [inputs[0].aval], step.site, _NOTE, layout=layout
+                )
+            return builder.copy(step, inputs)
+
+        (operands[i],) = builder.inline(Graph(sources, nodes, [inputs[i]]), held, copy)
+        return builder.copy(node, operands)
+
+    return pruned(transform(graph, visit))
