@@ -6,7 +6,7 @@ its result. With `dtype=None` the operands' own dtypes decide, so float32 code h
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -51,7 +51,18 @@ def cast(dtype: DType, *arrays: jax.Array) -> list[jax.Array]:
     return [jnp.asarray(x, dtype) for x in arrays]
 
 
-def linear(kernel: jax.Array, x: jax.Array, dtype: DType) -> jax.Array:
+class Adapted(NamedTuple):
+    """A frozen kernel with LoRA's two matrices."""
+
+    base: jax.Array
+    a: jax.Array
+    b: jax.Array
+
+
+def linear(kernel: jax.Array | Adapted, x: jax.Array, dtype: DType) -> jax.Array:
+    if isinstance(kernel, Adapted):
+        update = linear(kernel.b, linear(kernel.a, x, dtype), dtype)
+        return linear(kernel.base, x, dtype) + 2 * update
     return jnp.dot(*cast(dtype, x, kernel))
 
 

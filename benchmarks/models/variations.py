@@ -8,6 +8,7 @@ from jax import lax
 
 from benchmarks.models.base import TextModel
 from benchmarks.models.layers import (
+    Adapted,
     DType,
     Initializer,
     Tree,
@@ -92,7 +93,7 @@ class LoRA(MLP):
 
     def branch(self, params: Tree, x: jax.Array, dtype: DType) -> jax.Array:
         def adapted(params: Tree, x: jax.Array) -> jax.Array:
-            update = linear(params["b"], linear(params["a"], x, dtype), dtype)
-            return linear(lax.stop_gradient(params["frozen"]), x, dtype) + 2 * update
+            frozen = lax.stop_gradient(params["frozen"])
+            return linear(Adapted(frozen, params["a"], params["b"]), x, dtype)
 
         return adapted(params["down"], jax.nn.gelu(adapted(params["up"], x)))

@@ -41,9 +41,7 @@ def _match_unreduced(factor: jax.Array, x: jax.Array) -> jax.Array:
     return jax.lax.pcast(factor, tuple(aval.manual_axis_type.unreduced), to="reduced")
 
 
-def _jvp(
-    primals: Sequence[jax.Array], tangents: Sequence[Any], **params: bool
-) -> tuple[Any, Any]:
+def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: bool) -> tuple[Any, Any]:
     (x, scale), tangent = primals, tangents[0]
     bind = lambda x: x if type(x) is ad.Zero else scale_cotangent_p.bind(x, scale, **params)
     return bind(x), bind(tangent)
