@@ -19,7 +19,7 @@ import jmp_rewrite as amp
 from benchmarks import h100
 from benchmarks.models import Llama, LoRA
 from benchmarks.models.base import cross_entropy
-from benchmarks.models.layers import Initializer, Tree
+from benchmarks.models.layers import DType, Initializer, Tree, cast
 from benchmarks.models.llama import LLAMA_7B
 
 HALF = jnp.bfloat16
@@ -65,12 +65,20 @@ def half_code() -> Iterator[Row]:
 def lora() -> Iterator[Row]:
     """Feed-forward layers alone, so that attention's gain hides nothing."""
     model = LoRA(width=2048)
-    params, batch = model.shapes()
     is_frozen = lambda path: path[-1].key == "frozen"
-    params = jax.tree.map_with_path(lambda p, x: in_half(x) if is_frozen(p) else x, params)
-    loss = lambda dtype: lambda *args: model.loss(*args, dtype)[0]
+    layers = [model.layer(Initializer(None))] * model.layers
+    layers = jax.tree.map_with_path(lambda p, x: in_half(x) if is_frozen(p) else x, layers)
+    x = jax.ShapeDtypeStruct((model.batch_size * model.length, model.width), "float32")
+
+    def loss(dtype: DType, layers: Tree, x: jax.Array) -> jax.Array:
+        (x,) = cast(dtype, x)
+        for layer in layers:
+            x += model.branch(layer, jax.nn.standardize(x.astype("float32")), dtype)
+        return jnp.mean(x.astype("float32") ** 2)
+
+    variants = mixed(functools.partial(loss, None)), functools.partial(loss, HALF)
     for name, transform in ("LoRA's gradient", jax.grad), ("LoRA's forward pass", lambda f: f):
-        costs = (cost(transform(f), params, batch) for f in (mixed(loss(None)), loss(HALF)))
+        costs = (cost(transform(f), layers, x) for f in variants)
         yield Row(name, "casting by hand", *costs)
 
 

@@ -17,6 +17,7 @@ from jmp_rewrite._ir import build
 from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, memoized, pruned, remarked, transform
 from jmp_rewrite._ir.reasons import Reason
 from jmp_rewrite._ir.updates import UPDATES, updated_inputs
+from jmp_rewrite._kernels.layouts import row_major
 from jmp_rewrite._motion import operands
 from jmp_rewrite._motion.operands import INDEX, Operands
 
@@ -73,7 +74,7 @@ def _add_scan(builder: Builder, scan: Node, inputs: Sequence[Value]) -> Sequence
             if (i := updated.get(node)) is None:
                 return inner.copy(node, inputs)
             stacks[i] = _add_update(inner, node, [stacks[i], index, *inputs[1:]])
-            return [read(i, node)]
+            return [build.add_traced(inner, row_major, [read(i, node)], node.site)]
 
         old = [read(i, scan) if i in moved else given[i] for i in range(len(inputs))]
         outputs = inner.inline(body, old, visit)

@@ -8,16 +8,16 @@ import math
 from collections.abc import Sequence
 
 import jax
-from jax.experimental.layout import Layout, with_layout_constraint
 
 from jmp_rewrite import _cost
 from jmp_rewrite._ir import expansions
 from jmp_rewrite._ir.graph import Builder, Function, Graph, Node, Value, pruned, transform
 from jmp_rewrite._ir.reasons import Note, Reason
+from jmp_rewrite._kernels.layouts import row_major
 
 _NOTE = Note(Reason.EXPANDED, added=True)
-# XLA wants a matmul to sum 4-bit codes along their last axis, and would transpose whole stacks.
-_IN_LAYOUT = Function("layout_constraint", lambda x, *, layout: [with_layout_constraint(x, layout)])
+# For 4-bit codes, which XLA wants a matmul to sum along their last axis.
+_ROW_MAJOR = Function("layout_constraint", lambda x: [row_major(x)])
 
 
 def expand_just_in_time(graph: Graph, differentiated: bool) -> Graph:
@@ -38,10 +38,7 @@ def expand_just_in_time(graph: Graph, differentiated: bool) -> Graph:
 
         def copy(step: Node, inputs: Sequence[Value]) -> Sequence[Value]:
             if step.is_cast and jax.dtypes.itemsize_bits(inputs[0].dtype) < 8:
-                layout = Layout(tuple(range(len(inputs[0].shape))))
-                inputs = builder.add(
-                    _IN_LAYOUT, inputs, [inputs[0].aval], step.site, _NOTE, layout=layout
-                )
+                inputs = builder.add(_ROW_MAJOR, inputs, [inputs[0].aval], step.site, _NOTE)
             return builder.copy(step, inputs)
 
         (operands[i],) = builder.inline(Graph(sources, nodes, [inputs[i]]), held, copy)
