@@ -1,8 +1,8 @@
 """Automatic mixed precision for JAX."""
 
 from jmp_rewrite._autocast import autocast
-from jmp_rewrite._cast_inputs import cast_inputs
 from jmp_rewrite._devices import preferred_dtype
+from jmp_rewrite._inputs import cast_inputs, quantize_inputs
 from jmp_rewrite._inspection import calibrate, compare, diagnose, explain
 from jmp_rewrite._kernels.l2_normalize import l2_normalize
 from jmp_rewrite._loss_scaling import (
@@ -19,15 +19,18 @@ from jmp_rewrite._optimizers import (
     with_master_weights,
 )
 from jmp_rewrite._policy import Policy
+from jmp_rewrite._quantized import Quantized, dequantize
 from jmp_rewrite._switches import disable, enable, full_precision, policy_scope
 
 __all__ = [
     "DynamicLossScale",
     "Policy",
+    "Quantized",
     "autocast",
     "calibrate",
     "cast_inputs",
     "compare",
+    "dequantize",
     "diagnose",
     "disable",
     "enable",
@@ -39,6 +42,7 @@ __all__ = [
     "master_weights",
     "policy_scope",
     "preferred_dtype",
+    "quantize_inputs",
     "scaled",
     "set_master_weights",
     "with_8bit_state",

@@ -125,20 +125,20 @@ class Autocast:
         return traced.finish(outputs)
 
     def _as_written(self, fun: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if not self.half_inputs:
+        if not self.half_inputs and not _boundary.takes_quantized(fun, args, kwargs):
             return fun(*args, **kwargs)
         traced = self._trace(fun, args, kwargs)
         return traced.finish(run_widened(traced))
 
     def _trace(self, fun: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _boundary.Traced:
         try:
-            return _boundary.trace(fun, args, kwargs, widen=self.half_inputs)
+            return _boundary.trace(fun, args, kwargs, widen=self.half_inputs, expand=True)
         except (TypeError, ValueError) as error:
             if not self.half_inputs and any(
                 map(_boundary.is_half, jax.tree.leaves((fun, args, kwargs)))
             ):
                 with contextlib.suppress(Exception):  # The first error is the one to show.
-                    _boundary.trace(fun, args, kwargs, widen=True)
+                    _boundary.trace(fun, args, kwargs, widen=True, expand=True)
                     error.add_note(
                         "To run float32 code on half arguments, use autocast(half_inputs=True)."
                     )

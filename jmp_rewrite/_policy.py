@@ -113,7 +113,7 @@ class Policy:
             keep_float32=keep_float32, force_float8=force_float8, keep_bfloat16=keep_bfloat16
         )
         for field, entries in globs.items():
-            object.__setattr__(self, field, _checked_globs(field, entries))
+            object.__setattr__(self, field, checked_globs(field, entries))
         if not isinstance(guards, bool):
             raise TypeError(f"guards must be True or False, got {guards!r}.")
         object.__setattr__(self, "guards", guards)
@@ -237,7 +237,7 @@ def _checked_share(share: Any) -> float | None:
     return None if share is None else float(share)
 
 
-def _checked_globs(field: str, globs: str | Iterable[str]) -> tuple[str, ...]:
+def checked_globs(field: str, globs: str | Iterable[str]) -> tuple[str, ...]:
     single = isinstance(globs, str | Mapping) or not isinstance(globs, Iterable)
     items: list[Any] = [globs] if single else list(globs)
     for glob in items:

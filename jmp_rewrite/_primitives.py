@@ -1,8 +1,9 @@
 """Makes a JAX primitive and registers its rules."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
+import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -43,3 +44,14 @@ def define(
     else:
         batching.defvectorized(primitive)
     return primitive
+
+
+def without_derivative(message: str) -> Callable[[jax.Array], jax.Array]:
+    """An identity that refuses to be differentiated. Through stored bits, a derivative is 0."""
+
+    def refuse(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> NoReturn:
+        raise TypeError(message)
+
+    identity = jax.custom_jvp(lambda x: x)
+    identity.defjvp(refuse)
+    return identity

@@ -18,7 +18,7 @@ from jmp_rewrite._ir.reasons import Reason
 from jmp_rewrite._ir.updates import updated_inputs
 from jmp_rewrite._kernels.casts import cast
 from jmp_rewrite._plan import uses
-from jmp_rewrite._plan.analysis import analyze
+from jmp_rewrite._plan.analysis import Analysis, analyze
 from jmp_rewrite._plan.plan import Context, Plan, plan
 from jmp_rewrite._plan.rules import Format, Rules
 from jmp_rewrite._policy import Policy, half_dtype
@@ -98,8 +98,8 @@ def run_widened(traced: Traced) -> list[Any]:
     return list(map(_with_type, outputs, graph.outputs, _output_dtypes(graph, traced.inputs)))
 
 
-def roundable_inputs(graph: Graph, policy: Policy) -> list[bool]:
-    """Those that every reader would round, if their in-place updates came back in half too."""
+def survey(graph: Graph, policy: Policy) -> tuple[Analysis, uses.Uses]:
+    """Who reads each value, if in-place updates of the inputs came back in the inputs' dtypes."""
     rules = rules_of(policy)._replace(differentiated=False)
     graph = _marked(graph, policy)[0]
     graph = _fuse.fuse(
@@ -107,7 +107,8 @@ def roundable_inputs(graph: Graph, policy: Policy) -> list[bool]:
     )
     updates = updated_inputs(graph)
     out_uses = tuple(uses.RETURNED if i is None else uses.WRITTEN_BACK for i in updates)
-    return _roundable(graph, Context.of_function(graph, rules)._replace(out_uses=out_uses))
+    analysis = analyze(graph, rules, Context.of_function(graph, rules).in_facts)
+    return analysis, uses.find_uses(analysis, out_uses)
 
 
 def _roundable(graph: Graph, context: Context) -> list[bool]:

@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import DebugInfo, Jaxpr
+from jax.tree_util import KeyPath
 
-from jmp_rewrite import _compat
+from jmp_rewrite import _compat, _quantized
 from jmp_rewrite._boundary import nnx_state, stateful
+from jmp_rewrite._boundary.wrapping import as_pytree
 
 
 class Traced(NamedTuple):
@@ -27,14 +29,18 @@ def trace(
     *,
     abstract: bool = False,
     widen: bool = False,
+    expand: bool = False,
 ) -> Traced:
     """Traces `fun` over the arrays among its arguments. Other leaves pass through, in and out.
 
     With `abstract`, a `jax.ShapeDtypeStruct` stands for an array. With `widen`, half arguments
-    are traced as float32.
+    are traced as float32. With `expand`, `fun` gets a float32 array for each `Quantized`.
     """
     name = jax.api_util.debug_info("jmp_rewrite", fun, (), {}).func_src_info
     modules, call = nnx_state.detach((fun, tuple(args), dict(kwargs)))
+    if expand:
+        check = lambda path, x: _quantized.checked(x, _argument_name(path))
+        call = _map_quantized(check, call)
     paths_and_leaves, in_tree = jax.tree.flatten_with_path(call)
     leaves = [leaf for _, leaf in paths_and_leaves]
     traced = [i for i, leaf in enumerate(leaves) if _is_traced(leaf, abstract)]
@@ -44,9 +50,9 @@ def trace(
 
     def flat_fun(*tracers: Any) -> list[Any]:
         nonlocal out_tree
-        inner, inner_args, inner_kwargs = modules.attach(
-            jax.tree.unflatten(in_tree, _replace(leaves, traced, tracers))
-        )
+        given = jax.tree.unflatten(in_tree, _replace(leaves, traced, tracers))
+        given = _map_quantized(lambda _, x: _quantized.expanded(x), given) if expand else given
+        inner, inner_args, inner_kwargs = modules.attach(given)
         with stateful.refuse_updates(fun, leaves):
             result = inner(*inner_args, **inner_kwargs)
         outs, out_tree = jax.tree.flatten(modules.collect(result))
@@ -60,9 +66,29 @@ def trace(
     names = tuple(_argument_name(paths_and_leaves[i][0]) for i in traced)
     inputs = [leaves[i] for i in traced]
     avals = [jax.typeof(x) for x in inputs]
-    avals = [a.update(dtype=np.dtype("float32")) if widen and is_half(a) else a for a in avals]
+    if widen:
+        scales = {id(x.scales) for x in quantized_in(call)}
+        is_widened = (is_half(x) and id(x) not in scales for x in inputs)
+        pairs = zip(avals, is_widened, strict=True)
+        avals = [a.update(dtype=np.dtype("float32")) if widened else a for a, widened in pairs]
     jaxpr, consts = _compat.trace_flat(flat_fun, avals, DebugInfo("jmp_rewrite", name, names, None))
     return Traced(jaxpr, consts + inputs, len(consts), finish, names)
+
+
+def quantized_in(tree: Any) -> list[_quantized.Quantized]:
+    return list(filter(_quantized.is_quantized, jax.tree.leaves(tree, _quantized.is_quantized)))
+
+
+def takes_quantized(fun: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    """A bound method's object counts, as an NNX model's does."""
+    return bool(quantized_in((as_pytree(fun), args, kwargs)))
+
+
+def _map_quantized(fun: Callable[[KeyPath, _quantized.Quantized], Any], tree: Any) -> Any:
+    if not quantized_in(tree):
+        return tree
+    visit = lambda path, x: fun(path, x) if _quantized.is_quantized(x) else x
+    return jax.tree.map_with_path(visit, tree, is_leaf=_quantized.is_quantized)
 
 
 def is_half(x: Any) -> bool:

@@ -1,13 +1,14 @@
 """`explain`: what runs in which dtype, and why."""
 
 import dataclasses
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax.typing import DTypeLike
 
-from jmp_rewrite._inspection import display, fusions, memory
+from jmp_rewrite._inspection import display, formats, fusions, memory
 from jmp_rewrite._inspection.display import Table
 from jmp_rewrite._inspection.fusions import Fusion
 from jmp_rewrite._inspection.memory import Memory
@@ -52,6 +53,7 @@ class Report(display.Displayed):
     fusions: Sequence[Fusion] = ()
     memory: Memory = dataclasses.field(default_factory=Memory)
     remarks: Sequence[Remark] = ()
+    weights: Sequence[formats.Weight] = ()
 
     @property
     def half_flop_fraction(self) -> float:
@@ -87,6 +89,7 @@ class Report(display.Displayed):
             self._float8_table(products),
             self._fusions_table(),
             self._remarks_table(),
+            self._weights_table(),
             self._saved_table(),
             *self.memory.blocks(total),
         ]
@@ -109,6 +112,15 @@ class Report(display.Displayed):
         alike = Counter((display.short(row.source), row.reason) for row in self.remarks)
         rows = [[str(count), *cells] for cells, count in alike.items()]
         return Table("Adapters, codes and caches", ["count", "source", "what"], rows, _KEPT)
+
+    def _weights_table(self) -> Table:
+        """Alike layers share a row, and what was left alone comes first."""
+        alike = Counter(
+            (re.sub(r"\d+", "*", w.path), str(w.shape), w.format, w.reason)
+            for w in sorted(self.weights, key=lambda w: w.format.endswith("bits"))
+        )
+        rows = [[str(count), *cells] for cells, count in alike.items()]
+        return Table("Weights", ["count", "array", "shape", "format", "why"], rows, 2 * _LAYERS)
 
     def _saved_table(self) -> Table:
         rows = [
@@ -156,7 +168,8 @@ def explain(
 
         saved = list(saved_values(graph))
         estimate = memory.estimate(fun, program, sum(row.bytes for row in saved), traced_with)
-        return Report(program.policy, ops, casts, saved, fused, estimate, _remarks(visits))
+        weights = formats.rows(found, args, kwargs)
+        return Report(program.policy, ops, casts, saved, fused, estimate, _remarks(visits), weights)
 
     return report
 

@@ -41,6 +41,9 @@ def parallel_axes(node: Node, elementwise: bool = False) -> list[Shared]:
         kept = (a for a in range(len(values[0].shape)) if a not in params[_DROPS[node.name]])
         return [(a, n) for n, a in enumerate(kept)]
     match node.name:
+        case "dequantize":
+            others = (a for a in range(len(shape)) if a != params["axis"] % len(shape))
+            return [(a, a if values[1].shape[a] == shape[a] else None, a) for a in others]
         case "transpose":
             return [(a, n) for n, a in enumerate(params["permutation"])]
         case "broadcast_in_dim":

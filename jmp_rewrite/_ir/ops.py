@@ -161,7 +161,7 @@ _declare("cholesky lu qr svd eig eigh schur triangular_solve", None, Family.FACT
 _declare("select_and_gather_add", None, Family.OTHER, Cost.LIBRARY)
 
 # Nodes that stand for several primitives. A policy names those.
-OWN_OPS = frozenset(["relu", "relu_mask", "scale", "softmax", "attention"])
+OWN_OPS = frozenset(["dequantize", "relu", "relu_mask", "scale", "softmax", "attention"])
 _each("scale", _INFER, Family.SCALE, Cost.CHEAP)
 _declare("softmax", _DENY, Family.NORMALIZE, Cost.REDUCTION)
 _declare(
@@ -169,6 +169,7 @@ _declare(
 )
 _declare("attention", OpClass.ALLOW, Family.OTHER, Cost.LIBRARY, half_operands=3)
 _declare("attention_forward attention_tangent attention_backward", None, Family.OTHER, Cost.LIBRARY)
+_declare("dequantize", _INFER, Family.OTHER, Cost.FUSED)
 _declare("half_product", None, Family.PRODUCT, Cost.LIBRARY)
 
 _folds(add=operator.add, sub=operator.sub, mul=operator.mul, div=np.divide, neg=operator.neg)

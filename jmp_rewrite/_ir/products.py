@@ -29,15 +29,18 @@ def free_size(dot: Node, operand: int) -> int:
     return size_of(tuple(dot.inputs[operand].shape[axis] for axis in free_axes(dot, operand)))
 
 
+def summed_axes(product: Node, operand: int) -> Sequence[int]:
+    """Those of an operand of any kind of product. A convolution slides along its image's others."""
+    if product.name == "conv_general_dilated":
+        axes = product.params["dimension_numbers"]
+        return axes.rhs_spec[1:] if operand else axes.lhs_spec[1:2]
+    ragged = product.params.get("ragged_dot_dimension_numbers")
+    return (ragged.dot_dimension_numbers[0] if ragged else contracting_axes(product))[operand]
+
+
 def contraction_size(product: Node) -> int:
     """How many multiplications each element of the result sums."""
-    lhs, rhs = (v.shape for v in product.inputs[:2])
-    if product.name == "conv_general_dilated":
-        features = product.params["dimension_numbers"].rhs_spec[0]
-        return size_of(rhs[:features] + rhs[features + 1 :])
-    ragged = product.params.get("ragged_dot_dimension_numbers")
-    axes = ragged.dot_dimension_numbers[0] if ragged else contracting_axes(product)
-    return size_of(tuple(lhs[axis] for axis in axes[0]))
+    return size_of(tuple(product.inputs[1].shape[axis] for axis in summed_axes(product, 1)))
 
 
 def is_geometry(dot: Node) -> bool:

@@ -14,6 +14,7 @@ from jmp_rewrite._extra_args import with_extra_args
 from jmp_rewrite._optimizers import annotations, codes, noise, whitening, wrapping
 from jmp_rewrite._optimizers.codes import FIRST, SECOND, UNROUNDED, CodeFormat
 from jmp_rewrite._optimizers.state import EightBitState, PackedMoment
+from jmp_rewrite._primitives import without_derivative
 
 # The fields that are decaying averages of gradients or their squares, so that rounding errors
 # fade, and that are read element by element, so that they stay small. They go by name, as Optax
@@ -191,7 +192,7 @@ def _repack(
     return PackedMoment(_replace(old.codes, new, store), scales)
 
 
-_no_derivative = wrapping.without_derivative(
+_no_derivative = without_derivative(
     "with_8bit_state cannot be differentiated: it stores moments as integers, so later steps "
     "would lose their derivative. For a meta-gradient, use the optimizer without the wrapper. "
     "If you need none, pass the gradients through jax.lax.stop_gradient."

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jmp_rewrite._optimizers import noise, wrapping
+from jmp_rewrite._optimizers import noise
+from jmp_rewrite._primitives import without_derivative
 
 DTYPES = {32: jnp.dtype(jnp.int16), 24: jnp.dtype(jnp.int8)}  # By the bits of the whole weight.
 
@@ -66,7 +67,7 @@ def _with_tangent_of(source: jax.Array, x: jax.Array) -> jax.Array:
 _with_tangent_of.defjvps(lambda tangent, x, *_: tangent.astype(x.dtype), None)
 
 
-_no_derivative = wrapping.without_derivative(
+_no_derivative = without_derivative(
     "The updates of with_master_weights cannot be differentiated: a bfloat16 parameter's "
     "derivative has no remainder, and would lose each small step. Keep the parameters in "
     "float32 for a meta-gradient, or pass the arguments of `update` through "

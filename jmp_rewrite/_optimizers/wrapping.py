@@ -1,7 +1,7 @@
 """What the wrappers share: the order that they go in, and a state that is born sharded."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -40,17 +40,6 @@ def check_state(state: Any, kind: type) -> None:
             "from `init` of the optimizer that it returned, and restore a checkpoint with that "
             "state as the target."
         )
-
-
-def without_derivative(message: str) -> Callable[[jax.Array], jax.Array]:
-    """An identity that refuses to be differentiated. Through stored bits, a derivative is 0."""
-
-    def refuse(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> NoReturn:
-        raise TypeError(message)
-
-    identity = jax.custom_jvp(lambda x: x)
-    identity.defjvp(refuse)
-    return identity
 
 
 def compiled(init: Callable[[optax.Params], State]) -> Callable[[optax.Params], State]:

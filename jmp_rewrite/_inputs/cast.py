@@ -1,8 +1,6 @@
 """`cast_inputs`: stores in half the arguments that `autocast` would round anyway."""
 
-import copy
-import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -11,11 +9,11 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jmp_rewrite import _boundary
-from jmp_rewrite._autocast import Autocast, inspection
-from jmp_rewrite._ir import build, marks
+from jmp_rewrite._autocast import Autocast
+from jmp_rewrite._inputs.tracing import TracedCall
 from jmp_rewrite._kernels.casts import saturating_cast_p
 from jmp_rewrite._policy import FULL_DTYPES, Policy, half_dtype
-from jmp_rewrite._rewrite import roundable_inputs
+from jmp_rewrite._rewrite import survey
 from jmp_rewrite._warn_once import warn_once
 
 
@@ -44,37 +42,26 @@ def cast_inputs(
     given = Autocast.checked(dtype, policy)
 
     def cast(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        names = list(kwargs)
-        # Leaves are told apart by identity, and one shape may stand for several arrays.
-        args, kwargs = _boundary.map_leaves(
-            lambda x: copy.copy(x) if _is_shape(x) else x, (args, kwargs)
-        )
-        inner = _Unwrapping()
-        with inspection(inner), marks.tracing():
-            traced = _boundary.trace(fun, args, kwargs, abstract=True, widen=True)
-        resolved = given.over(next(iter(inner.calls), given)).resolved_policy()
-        if resolved.dtype not in FULL_DTYPES:
-            roundable = roundable_inputs(build.build(traced.jaxpr), resolved)
-            halves = _in_half(_chosen(traced, roundable), half_dtype(resolved), given.warned)
-            args, kwargs = _boundary.map_leaves(lambda x: halves.get(id(x), x), (args, kwargs))
-        return (*args, *(kwargs[name] for name in names))
+        call = TracedCall.of(fun, given, args, kwargs)
+        resolved = call.autocast.resolved_policy()
+        if resolved.dtype in FULL_DTYPES:
+            return call.with_leaves({})
+        analysis, uses = survey(call.graph, resolved)
+        pairs = zip(call.traced.inputs, analysis.graph.inputs, strict=True)
+        kept = {id(x) for x, v in pairs if not uses.of(v).is_storable}
+        chosen = {
+            n: x for n, x in call.arrays.items() if id(x) not in kept and x.dtype == "float32"
+        }
+        return call.with_leaves(_in_half(chosen, half_dtype(resolved), given.warned))
 
     return cast
-
-
-def _chosen(traced: _boundary.Traced, roundable: Sequence[bool]) -> dict[str, Any]:
-    """By name, the float32 arguments that are roundable in every place where they occur."""
-    kept = {id(x) for x, can in zip(traced.inputs, roundable, strict=True) if not can}
-    named = zip(traced.names, traced.inputs[traced.closed_over :], strict=True)
-    first = {id(x): (name, x) for name, x in reversed(list(named))}
-    return {name: x for name, x in first.values() if id(x) not in kept and x.dtype == "float32"}
 
 
 def _in_half(arrays: Mapping[str, Any], half: np.dtype, warned: set[str]) -> dict[int, Any]:
     """By the identity of the original, the half copy of each array that fits."""
     halves, info = {}, jnp.finfo(half)
     for name, x in arrays.items():
-        if _is_shape(x):
+        if isinstance(x, jax.ShapeDtypeStruct):
             halves[id(x)] = x.update(dtype=half)
         elif isinstance(x, jax.core.Tracer):
             halves[id(x)] = saturating_cast_p.bind(x, dtype=half)
@@ -99,20 +86,3 @@ def _largest_finite(x: Any) -> float:
 @jax.jit
 def _peak(x: jax.Array) -> jax.Array:
     return jnp.max(jnp.abs(x), initial=0, where=jnp.isfinite(x))
-
-
-def _is_shape(x: Any) -> bool:
-    return isinstance(x, jax.ShapeDtypeStruct)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Unwrapping:
-    """Runs the outermost `autocast` calls of a function as written, and notes their arguments."""
-
-    calls: list[Autocast] = dataclasses.field(default_factory=list)
-
-    def call(
-        self, inner: Autocast, fun: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Any:
-        self.calls.append(inner)
-        return fun(*args, **kwargs)
