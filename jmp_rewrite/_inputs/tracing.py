@@ -19,6 +19,7 @@ class TracedCall(NamedTuple):
     arguments: tuple[Any, ...]  # Keyword arguments come last.
     traced: _boundary.Traced
     autocast: Autocast
+    has_its_own: bool  # The function calls `autocast`.
 
     @classmethod
     def of(
@@ -36,7 +37,7 @@ class TracedCall(NamedTuple):
         with inspection(inner), marks.tracing():
             traced = _boundary.trace(fun, args, kwargs, abstract=True, widen=True, expand=True)
         autocast = given.over(next(iter(inner.calls), given))
-        return cls((*args, *(kwargs[name] for name in names)), traced, autocast)
+        return cls((*args, *(kwargs[name] for name in names)), traced, autocast, bool(inner.calls))
 
     @property
     def graph(self) -> Graph:

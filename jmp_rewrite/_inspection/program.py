@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jmp_rewrite import _boundary, _compat, _switches
 from jmp_rewrite._autocast import Autocast, Inspection, inspection
 from jmp_rewrite._backward.tangent_map import tangent_map_p
+from jmp_rewrite._inputs.tracing import TracedCall
 from jmp_rewrite._inspection import fusions
 from jmp_rewrite._inspection.probe import COMPILER_OPTIONS
 from jmp_rewrite._ir import build, marks, paths
@@ -77,6 +78,8 @@ class Subject:
 
         Each node that the rewrite made has the site and the note that the plan gave it.
         """
+        if self._needs_wrapping(args, kwargs):
+            return dataclasses.replace(self, wraps=True).look(args, kwargs, abstract)
         with marks.labelling(True):
             program, calls_autocast = self._trace(args, kwargs, abstract)
             graph = _expanded(build.restore(program.traced.jaxpr))
@@ -92,8 +95,15 @@ class Subject:
 
     def reference(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
         """The same function with the rewrite off."""
+        subject = dataclasses.replace(self, wraps=self.wraps or self._needs_wrapping(args, kwargs))
         with _switches.full_precision():
-            return Program(_boundary.trace(self._whole(), args, kwargs), Policy(dtype="float32"))
+            return Program(_boundary.trace(subject._whole(), args, kwargs), Policy(dtype="float32"))
+
+    def _needs_wrapping(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """Whether it cannot even be traced without: only `autocast` expands a `Quantized`."""
+        if self.wraps or not _boundary.takes_quantized(self.fun, args, kwargs):
+            return False
+        return not TracedCall.of(self.fun, self.given, args, kwargs).has_its_own
 
     def _whole(self) -> Callable[..., Any]:
         return _boundary.wrap(self.fun, self.given) if self.wraps else self.fun

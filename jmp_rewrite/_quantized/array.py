@@ -76,7 +76,7 @@ class Quantized:
             "and not through a closure, or call dequantize on it."
         )
 
-    __jax_array__ = __array__ = __matmul__ = __rmatmul__ = astype = _refuse
+    __jax_array__ = __array__ = __matmul__ = __rmatmul__ = __getitem__ = astype = _refuse
 
 
 def is_quantized(x: Any) -> bool:
