@@ -13,7 +13,7 @@ from jmp_rewrite._inspection.errors import all_finite
 from jmp_rewrite._inspection.program import Subject
 from jmp_rewrite._inspection.search import Blame, keep_out_of_range
 from jmp_rewrite._inspection.simulation import Simulation
-from jmp_rewrite._inspection.trial import Call, Trial
+from jmp_rewrite._inspection.trial import Arguments, Trial
 from jmp_rewrite._policy import Policy
 
 # For data that it has not seen: how far values may grow, and the shares of `rtol` to aim at.
@@ -55,7 +55,7 @@ def calibrate(
     subject = Subject.of(fun, dtype, policy)
     if not 0 < rtol < math.inf:
         raise ValueError(f"rtol must be positive and finite, got {rtol!r}. The default is 1e-2.")
-    trial = Trial.first("calibrate", subject, map(_as_call, batches))
+    trial = Trial.first("calibrate", subject, map(_as_arguments, batches))
     _check_batches(trial)
     trial = keep_out_of_range(trial, lambda measured: measured.headroom < _HEADROOM, rtol)
     if trial.error() > rtol and trial.policy.dtype == "float8":
@@ -74,14 +74,14 @@ def calibrate(
     return trial.policy
 
 
-def _as_call(batch: Sequence[Any]) -> Call:
+def _as_arguments(batch: Sequence[Any]) -> Arguments:
     if not isinstance(batch, tuple | list):
         raise TypeError(
             f"Each batch is a tuple of the function's arguments, got {type(batch).__name__}. "
             "Write calibrate(fun, [(params, x) for x in data])."
         )
     # NumPy token ids would otherwise be constants, and each batch another program.
-    return Call(
+    return Arguments(
         jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, batch), {}
     )
 

@@ -13,7 +13,7 @@ from jmp_rewrite._inspection.advice import advise
 from jmp_rewrite._inspection.display import Table
 from jmp_rewrite._inspection.program import Subject
 from jmp_rewrite._inspection.ranges import Range
-from jmp_rewrite._inspection.trial import Call, Trial
+from jmp_rewrite._inspection.trial import Arguments, Trial
 from jmp_rewrite._policy import Policy, half_dtype
 
 _ROWS = 5
@@ -101,7 +101,7 @@ def diagnose(
     subject = Subject.of(fun, dtype, policy)
 
     def run(*args: Any, **kwargs: Any) -> Diagnosis:
-        trial = Trial.first("diagnose", subject, [Call(args, kwargs)])
+        trial = Trial.first("diagnose", subject, [Arguments(args, kwargs)])
         error, ranges = trial.error(), trial.ranges
         values = {i: _row(r) for i, r in enumerate(ranges) if _is_shown(r)}
         when = lambda i: (*iterations.moment(ranges[i].rounding.scans, values[i].iteration), i)

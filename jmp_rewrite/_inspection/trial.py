@@ -18,7 +18,7 @@ from jmp_rewrite._ir.graph import Graph
 from jmp_rewrite._policy import Policy
 
 
-class Call(NamedTuple):
+class Arguments(NamedTuple):
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
 
@@ -33,12 +33,12 @@ class Batch(NamedTuple):
 class Trial:
     tool: str  # Its name, for messages.
     subject: Subject
-    examples: list[Call]  # One for each signature, as are the programs.
+    examples: list[Arguments]  # One for each signature, as are the programs.
     programs: list[Program]
     batches: list[Batch]
 
     @classmethod
-    def first(cls, tool: str, subject: Subject, calls: Iterable[Call]) -> "Trial":
+    def first(cls, tool: str, subject: Subject, calls: Iterable[Arguments]) -> "Trial":
         trial = cls(tool, subject, [], [], [])
         signatures: dict[Hashable, int] = {}
         references: list[Callable[[Sequence[jax.Array]], list[jax.Array]]] = []
@@ -127,7 +127,7 @@ class Trial:
         return half_flop_fraction(self._graphs[0])
 
 
-def _signature(call: Call, arguments: Sequence[jax.Array]) -> Hashable:
+def _signature(call: Arguments, arguments: Sequence[jax.Array]) -> Hashable:
     leaves, tree = jax.tree.flatten(call)
     others = (
         x if isinstance(x, Hashable) else id(x) for x in leaves if not isinstance(x, jax.Array)

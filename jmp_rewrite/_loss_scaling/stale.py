@@ -24,7 +24,7 @@ _MESSAGE = (
 
 
 @dataclasses.dataclass(eq=False)
-class Reading:
+class ScaleReading:
     """The scale that one `scaled` function read. It lives as long as that function."""
 
     scale: jax.Array
@@ -38,14 +38,14 @@ class Reading:
         self.used, self.compiled = True, self.compiled or _compat.is_inside_jit()
 
 
-_readings: weakref.WeakSet[Reading] = weakref.WeakSet()
+_readings: weakref.WeakSet[ScaleReading] = weakref.WeakSet()
 
 
-def read(scale: jax.Array) -> Reading | None:
+def read(scale: jax.Array) -> ScaleReading | None:
     """`None` for a traced scale, which cannot outlive its step."""
     if isinstance(scale, jax.core.Tracer):
         return None
-    _readings.add(reading := Reading(scale))
+    _readings.add(reading := ScaleReading(scale))
     return reading
 
 
@@ -76,7 +76,7 @@ class Guard:
         if is_stale:
             raise ValueError(_MESSAGE)
 
-    def _readings(self) -> list[Reading]:
+    def _readings(self) -> list[ScaleReading]:
         return [reading for reading in _readings if id(reading.scale) in self._issued]
 
     def _has_stale_reading(self, scale: jax.Array) -> bool:

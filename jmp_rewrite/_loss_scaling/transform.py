@@ -51,7 +51,7 @@ def is_scaling() -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class _Scaled:
-    reading: stale.Reading | None = dataclasses.field(compare=False, repr=False)
+    reading: stale.ScaleReading | None = dataclasses.field(compare=False, repr=False)
 
     def __call__(
         self, fun: Callable[..., Any], scale: jax.Array, args: Sequence[Any], kwargs: dict[str, Any]
