@@ -18,7 +18,7 @@ import numpy as np
 import optax
 
 import jmp_rewrite as amp
-from benchmarks import pretrained, repair
+from benchmarks import pretrained, quantized_accuracy, repair
 
 DEFAULT_MODELS = [name for name in pretrained.MODELS if name != "flan-t5-base"]
 DTYPES = ("bfloat16", "float16")
@@ -187,6 +187,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         action="store_true",
         help="instead, check diagnose and calibrate in float16; ignores --dtypes",
     )
+    parser.add_argument(
+        "--quantized",
+        action="store_true",
+        help="instead, compare language models' weights in 8 and 4 bits with Qwix's",
+    )
     args = parser.parse_args(argv)
 
     setup = {
@@ -200,6 +205,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.json:
             args.json.write_text(json.dumps(setup | {"rows": records}, indent=2) + "\n")
 
+    if args.quantized:
+        records, passed = quantized_accuracy.run(args.models or quantized_accuracy.DEFAULT_MODELS)
+        save(records)
+        return 0 if passed else 1
     if args.repair:
         names = args.models or repair.DEFAULT_MODELS
         records, passed = repair.run(names, relative_error, args.excess_precision)

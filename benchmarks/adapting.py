@@ -20,7 +20,7 @@ from benchmarks import h100
 from benchmarks.models import Llama, LoRA
 from benchmarks.models.base import cross_entropy
 from benchmarks.models.layers import DType, Initializer, Tree, cast
-from benchmarks.models.llama import LLAMA_7B
+from benchmarks.models.llama import LLAMA_7B, LLAMA_70B
 
 HALF = jnp.bfloat16
 
@@ -129,8 +129,32 @@ def own_codes(model: Llama = LLAMA_7B, group: int = 64) -> Iterator[Row]:
         yield Row(f"LoRA over {dtype.dtype} codes of your own", "bfloat16 weights", ours, half)
 
 
+def quantized_decode(model: Llama = LLAMA_7B) -> Iterator[Row]:
+    model = dataclasses.replace(model, layers=8, length=1024)
+    decode = mixed(model.decode, attention="auto")
+    args = in_half(model.shapes()[0]), *model.decoding_shapes()
+    half = cost(decode, *args, donate=(1,))
+    for bits in 8, 4:
+        ours = cost(decode, *amp.quantize_inputs(decode, bits=bits)(*args), donate=(1,))
+        yield Row(f"A token from {bits}-bit weights", "bfloat16 weights", ours, half)
+
+
+def qlora(model: Llama = LLAMA_70B, budget: float = 0.1) -> Iterator[Row]:
+    loss = mixed(model.adapted_loss, memory_budget=budget, device="H100")
+    params, batch = model.shapes()
+    args = model.adapters(Initializer(None)), in_half(params), batch
+    small = amp.quantize_inputs(loss, 1, bits=4)(*args)
+    ours, memory = cost(jax.grad(loss), *small), amp.explain(jax.grad(loss))(*small).memory
+    # The compiler's temporaries leave out the arguments, and the gradients that it returns.
+    total = memory.arguments + sum(4 * x.size for x in jax.tree.leaves(args[0])) + ours.temp_bytes
+    sizes = f"{total / 2**30:.1f} GiB in all, which `explain` puts at {memory.peak / 2**30:.1f}"
+    name = f"A 70B LoRA gradient over 4 bits: {sizes}"
+    yield Row(name, "bfloat16 weights", ours, cost(jax.grad(loss), *args))
+
+
 WORKLOADS: dict[str, Callable[[], Iterator[Row]]] = {
-    f.__name__: f for f in (half_code, lora, frozen_head, scanned_cache, own_codes)
+    f.__name__: f
+    for f in (half_code, lora, frozen_head, scanned_cache, own_codes, quantized_decode, qlora)
 }
 
 

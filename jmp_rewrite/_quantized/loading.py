@@ -21,7 +21,7 @@ _Parts = tuple[jax.Array, jax.Array]  # Codes and scales.
 _Shardings = tuple[Sharding | None, ...]
 
 
-def quantize(x: Source, layout: Layout, name: str, advance: Callable[[float], Any]) -> Quantized:
+def quantize(x: Source, layout: Layout, name: str, advance: Callable[[int], Any]) -> Quantized:
     """`advance` is told how many more elements are done."""
     is_traced = isinstance(x, jax.core.Tracer)
     sharding = jax.typeof(x).sharding if is_traced else getattr(x, "sharding", None)
@@ -47,13 +47,13 @@ def _filled(
     layout: Layout,
     shardings: _Shardings,
     name: str,
-    advance: Callable[[float], Any],
+    advance: Callable[[int], Any],
 ) -> _Parts:
     block = _block(x, layout)
     # The last block overlaps the one before it, so that all have one shape.
     along = ([*range(0, n - size, size), n - size] for n, size in zip(x.shape, block, strict=True))
     corners = list(itertools.product(*along))
-    for corner in corners:
+    for n, corner in enumerate(corners):
         values = x[tuple(slice(i, i + size) for i, size in zip(corner, block, strict=True))]
         parts, is_finite = _writer(layout, shardings)(parts, values, corner)
         if not is_finite:
@@ -61,7 +61,7 @@ def _filled(
                 f"{name} has a value that is not finite, so it cannot be quantized. Check the "
                 "checkpoint, or name the array in quantize_inputs(keep=...)."
             )
-        advance(x.size / len(corners))
+        advance(x.size * (n + 1) // len(corners) - x.size * n // len(corners))
     return parts
 
 
