@@ -163,22 +163,18 @@ def _marked(graph: Graph, policy: Policy) -> tuple[Graph, list[tuple[Reason, str
 
 
 def rules_of(policy: Policy) -> Rules:
-    rules = Rules(
-        Format(half_dtype(policy)),
-        tuple(policy.ops.items()),
-        policy.guards,
-        float8=policy.dtype == "float8",
-    )
-    options = _fuse.Options(
-        half=rules.half.dtype,
+    half = half_dtype(policy)
+    fusing = _fuse.Options(
+        half=half,
         overridden=frozenset(policy.ops),
-        guards=rules.guards,
-        moves_scales=rules.guards and rules.has_narrow_range,
+        guards=policy.guards,
+        moves_scales=policy.guards and half == "float16",
         attention=policy.attention,
         tile_bytes=policy.tile_bytes,
         device=Device.named(policy.device),
     )
-    return rules._replace(fusing=options)
+    overrides = tuple(policy.ops.items())
+    return Rules(Format(half), fusing, overrides, policy.guards, float8=policy.dtype == "float8")
 
 
 def _in_dtype(x: Any, dtype: Any) -> Any:

@@ -42,7 +42,11 @@ def emit(plan: Plan, out_formats: Formats, plans_derivative: bool) -> Graph:
         for v, format in zip(graph.outputs, out_formats, strict=True)
     ]
     emitted = Graph(inputs, values.builder.nodes, outputs)
-    return emitted if plans_derivative else _peephole.finished(emitted, False)
+    return (
+        emitted
+        if plans_derivative or plan.rules.differentiated
+        else _peephole.finished(emitted, False)
+    )
 
 
 def _aval(traced: Value, format: Format | None) -> Any:

@@ -46,7 +46,7 @@ def round_sums_once(graph: Graph, half: np.dtype) -> Graph:
         floats = [v for node in path for v in (*node.inputs, *node.outputs) if v.is_inexact]
         if not products.can_return_float32(path[0]):
             remarks[path[0]] = Reason.ADAPTED_TOO_LATE
-        elif all(v.dtype in (half, FLOAT32) for v in floats) and not any(n.kept for n in path):
+        elif all(v.dtype in (half, FLOAT32) for v in floats) and not _is_kept(path):
             for node in path:  # Of several adapters, only the last one's sum is rounded.
                 remarks.pop(node, None)
             remarks |= {path[0]: Reason.ADAPTED, path[-1]: Reason.ADAPTER_SUM}
@@ -73,6 +73,10 @@ def round_sums_once(graph: Graph, half: np.dtype) -> Graph:
 
     marked = transform(graph, visit)
     return pruned(marked) if widened else marked
+
+
+def _is_kept(path: Sequence[Node]) -> bool:
+    return any(node.kept for node in path) or bool(products.asked_precision(path[0]))
 
 
 def _adapted(graph: Graph) -> list[tuple[Node, ...]]:

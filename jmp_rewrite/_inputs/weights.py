@@ -70,7 +70,7 @@ def _follow(
 ) -> dict[int, _Labels]:
     """Adds to `found` the readers of a value, and gives the graph's outputs that are made of it."""
     graph, pending, seen = analysis.graph, [(start, labels)], {start}
-    returned = {}
+    returned: dict[int, _Labels] = {}
     while pending:
         value, labels = pending.pop()
         returned |= {n: labels for n, v in enumerate(graph.outputs) if v is value}

@@ -54,6 +54,7 @@ class Report(display.Displayed):
     memory: Memory = dataclasses.field(default_factory=Memory)
     remarks: Sequence[Remark] = ()
     weights: Sequence[formats.Weight] = ()
+    _float8: Sequence[Reason] = ()  # Under float8, each product's.
 
     @property
     def half_flop_fraction(self) -> float:
@@ -86,7 +87,7 @@ class Report(display.Displayed):
             f"half; {len(products)} products, {len(self.ops)} ops, {self.casts} casts added.",
             Table("By layer", ["layer", "products", "FLOPs", "in half"], by_layer, _LAYERS),
             Table("Products kept in float32", ["path", "FLOPs", "source", "why"], kept_rows, _KEPT),
-            self._float8_table(products),
+            self._float8_table(),
             self._fusions_table(),
             self._remarks_table(),
             self._weights_table(),
@@ -94,9 +95,8 @@ class Report(display.Displayed):
             *self.memory.blocks(total),
         ]
 
-    def _float8_table(self, products: Sequence[OpRow]) -> Table:
-        reasons = (op.reason.partition(";")[0] for op in products if self.policy.dtype == "float8")
-        rows = [[str(count), reason] for reason, count in Counter(reasons).most_common()]
+    def _float8_table(self) -> Table:
+        rows = [[str(count), why.value] for why, count in Counter(self._float8).most_common()]
         return Table("Float8", ["products", "why"], rows)
 
     def _fusions_table(self) -> Table:
@@ -116,11 +116,11 @@ class Report(display.Displayed):
     def _weights_table(self) -> Table:
         """Alike layers share a row, and what was left alone comes first."""
         alike = Counter(
-            (re.sub(r"\d+", "*", w.path), str(w.shape), w.format, w.reason)
-            for w in sorted(self.weights, key=lambda w: w.format.endswith("bits"))
+            (re.sub(r"\d+", "*", w.path), str(w.shape), str(w.bits), w.reason)
+            for w in sorted(self.weights, key=lambda w: -w.bits)
         )
         rows = [[str(count), *cells] for cells, count in alike.items()]
-        return Table("Weights", ["count", "array", "shape", "format", "why"], rows, 2 * _LAYERS)
+        return Table("Weights", ["count", "array", "shape", "bits", "why"], rows, 2 * _LAYERS)
 
     def _saved_table(self) -> Table:
         rows = [
@@ -166,10 +166,16 @@ def explain(
         def traced_with(policy: Policy) -> Program:
             return found.with_policy(policy).trace(args, kwargs, abstract=True)
 
+        sized = program
+        if (for_a_gpu := memory.with_a_device(program.policy)) != program.policy:
+            _, sized, graph = found.with_policy(for_a_gpu).look(args, kwargs, abstract=True)
         saved = list(saved_values(graph))
-        estimate = memory.estimate(fun, program, sum(row.bytes for row in saved), traced_with)
+        estimate = memory.estimate(fun, sized, sum(row.bytes for row in saved), traced_with)
         weights = formats.rows(found, args, kwargs)
-        return Report(program.policy, ops, casts, saved, fused, estimate, _remarks(visits), weights)
+        is_float8 = program.policy.dtype == "float8"
+        float8 = [v.note.reason for v in visits if is_float8 and v.node.is_product]
+        remarks = _remarks(visits)
+        return Report(program.policy, ops, casts, saved, fused, estimate, remarks, weights, float8)
 
     return report
 

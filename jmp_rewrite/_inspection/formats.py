@@ -19,7 +19,7 @@ from jmp_rewrite._quantized import Quantized, is_quantized
 class Weight:
     path: str  # In its argument, as `keep` matches it.
     shape: tuple[int, ...]
-    format: str  # "8 bits", "4 bits" or a dtype.
+    bits: int
     reason: str
 
 
@@ -33,10 +33,10 @@ def rows(subject: Subject, args: Sequence[Any], kwargs: Mapping[str, Any]) -> li
     found = []
     for key, x in {id(x): x for x in jax.tree.leaves(arguments, is_quantized)}.items():
         if is_quantized(x):
-            found.append(Weight(paths[key][0], x.shape, f"{x.bits} bits", _described(x)))
+            found.append(Weight(paths[key][0], x.shape, x.bits, _described(x)))
         elif layout := layouts.get(key):
             why = layout.reason if isinstance(layout, Refusal) else "it could be quantized"
-            found.append(Weight(paths[key][0], x.shape, str(x.dtype), f"left alone: {why}"))
+            found.append(Weight(paths[key][0], x.shape, 8 * x.dtype.itemsize, f"left alone: {why}"))
     return found
 
 

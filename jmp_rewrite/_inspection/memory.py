@@ -78,6 +78,13 @@ class Memory(display.Displayed):
         )
 
 
+def with_a_device(policy: Policy) -> Policy:
+    """A policy that names a GPU's kernel is not meant for the CPU that it is explained on."""
+    is_for_a_gpu = policy.attention in ("cudnn", "tokamax") and policy.dtype not in FULL_DTYPES
+    lacks_one = policy.device is None and Device.named(None).platform == "cpu"
+    return dataclasses.replace(policy, device="H100") if is_for_a_gpu and lacks_one else policy
+
+
 def estimate(
     fun: Callable[..., Any], program: Program, saved: int, traced_with: Callable[[Policy], Program]
 ) -> Memory:

@@ -37,7 +37,7 @@ def update_in_place(graph: Graph) -> Graph:
 def _caches(node: Node) -> dict[int, int]:
     """For each stacked result that is a scanned operand after an update, that operand."""
     call = node.call
-    if not (call and node.name == "scan" and call.resized and node.holds_products):
+    if not (call and node.name == "scan" and call.resized and call.repeats and node.holds_products):
         return {}
     (body,), scanned = node.bodies, Operands.of(node, node.inputs).scanned
     found = list(enumerate(updated_inputs(body)))[len(call.carried) :]

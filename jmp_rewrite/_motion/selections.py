@@ -65,7 +65,7 @@ def _add_gather(builder: Builder, node: Node, table: Value, indices: Value) -> S
         return builder.copy(node, [table, indices])
     axis, column = cut[0], dims.start_index_map.index(cut[0])
     length = table.shape[axis]
-    if sizes[axis] != 1 or not 0 < count < length:
+    if sizes[axis] != 1 or not isinstance(count * length, int) or not 0 < count < length:
         return builder.copy(node, [table, indices])
 
     def take(x: jax.Array, indices: jax.Array, axis: int) -> jax.Array:

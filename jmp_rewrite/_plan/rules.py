@@ -1,11 +1,12 @@
 """Formats, and the part of a policy that does not depend on where an op is."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from jmp_rewrite._compat import Call, Kind
+from jmp_rewrite._fuse import Options
 from jmp_rewrite._ir.graph import Node
 from jmp_rewrite._ir.ops import OpClass
 from jmp_rewrite._ir.products import asked_precision
@@ -31,11 +32,11 @@ class Format(NamedTuple):
 
 class Rules(NamedTuple):
     half: Format
+    fusing: Options  # For a custom rule, which is traced late.
     overrides: tuple[tuple[str, str], ...] = ()
     guards: bool = True
     float8: bool = False
     differentiated: bool = True  # Otherwise no gradient is ever summed through a loop.
-    fusing: Any = None  # How to fuse a custom rule, which is traced late.
 
     @property
     def has_narrow_range(self) -> bool:

@@ -183,3 +183,19 @@ def test_under_shard_map():
     half = amp.autocast(dtype="bfloat16")
     for g in jax.shard_map(half(f), **specs), half(jax.shard_map(f, **specs)):
         assert error(as_planned(gradient(g))(x, *stored), gradient(f)(x, *stored)) < 0.03
+
+
+def test_a_custom_rule_that_expands_can_be_transposed():
+    expand, *stored = FORMATS["channels"]
+    dense = jax.custom_jvp(lambda x, c, s: x @ expand(c[0], s[0]))
+    dense.defjvp(lambda p, t: (dense(*p), t[0] @ expand(p[1][0], p[2][0])))
+    actual = as_planned(gradient(amp.autocast(dense, dtype="bfloat16")))(X, *stored)
+    assert error(actual, gradient(dense)(X, *stored)) < 0.03
+
+
+def test_a_lookup_exports_for_any_number_of_tokens():
+    f = amp.autocast(lambda c, at: (c.astype(jnp.float32) / 9)[at] @ X.T, dtype="bfloat16")
+    table, tokens = codes(-9, 9, "int8", 300, N), jnp.arange(5)
+    any_count = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), jnp.int32)
+    exported = jax.export.export(jax.jit(f))(table, any_count)
+    assert error(exported.call(table, tokens), f(table, tokens)) < 0.01

@@ -96,3 +96,15 @@ def test_a_sharded_batch_is_held_against_one_devices_share():
     x = jax.ShapeDtypeStruct(rows(2**26).shape, "float32", sharding=NamedSharding(mesh, P("x")))
     memory = amp.explain(train_step(device="H100"))(PARAMS, STATE, x).memory
     assert memory.peak > 80 * GIB and not memory.advice
+
+
+def test_a_policy_that_names_a_gpus_kernel_is_estimated_for_a_gpu():
+    x = jax.ShapeDtypeStruct((1, 512, 2, 64), jnp.float32)
+    attend = lambda x: jnp.sin(jax.nn.dot_product_attention(x, x, x)).sum()
+
+    def peak(**fields):
+        half = amp.autocast(attend, policy=amp.Policy(dtype="bfloat16", **fields))
+        return amp.explain(jax.grad(half))(x).memory.peak
+
+    with pytest.warns(UserWarning, match="does not take"):
+        assert peak(attention="cudnn") == peak(attention="cudnn", device="H100") < peak()

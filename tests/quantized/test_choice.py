@@ -85,7 +85,7 @@ def test_explain_gives_each_format_and_why_one_was_left_alone(half):
     p = dict.fromkeys(names, jax.ShapeDtypeStruct((64, 64), jnp.float32))
     args = amp.quantize_inputs(f, bits=4, keep="kept")(p, TOKENS)
     report = amp.explain(f, dtype="bfloat16")(*args)
-    rows = {row.path: f"{row.format}: {row.reason}" for row in report.weights}
+    rows = {row.path: f"{row.bits} bits: {row.reason}" for row in report.weights}
     expected = dict(features="raw features", cache="as a cache", router="as a router's")
     expected |= dict(dense="4 bits: a scale for each 32", kept="could be", bias="add reads it")
     expected |= dict(returned="returns it", unread="no product")
