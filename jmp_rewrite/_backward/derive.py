@@ -195,11 +195,11 @@ def _follows_a_norm(deriver: _Deriver, value: Value) -> bool:
 
 def _softmax_tangent(y: Any, tangent: Any, *, axes: tuple[int, ...]) -> Sequence[Any]:
     def pull_back(cotangent: Any) -> Any:
-        weighted = y * cotangent
+        weighted = y.astype(FLOAT32) * cotangent.astype(FLOAT32)
         # The result is `y * (cotangent - sum(y * cotangent))`. XLA fuses a sum along rows with its
         # neighbors only in the shape `a - sum(a)`, so the sum is written `a - (a - sum(a))`.
         total = weighted - (weighted - weighted.sum(axes, keepdims=True))
-        return weighted - y * total
+        return (weighted - y.astype(FLOAT32) * total).astype(y.dtype)
 
     return jax.linear_transpose(pull_back, tangent)(tangent)
 

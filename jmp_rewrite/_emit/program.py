@@ -98,6 +98,8 @@ def _add_op(
     builder: Builder, step: Step, operands: Sequence[Value], plans_derivative: bool
 ) -> Sequence[Value]:
     node = step.node
+    if step.note.reason is Reason.WIDENED_LATER:
+        return operands
     stored = next(filter(None, step.stores), None)
     changes: dict[str, Any] = dict(
         note=step.note._replace(detail=stored.reason) if stored else step.note

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jmp_rewrite._fuse import precision
 from jmp_rewrite._ir.axes import moved_axes
 from jmp_rewrite._ir.graph import Builder, Function, Graph, Node, Value, pruned
 from jmp_rewrite._ir.outcomes import SoftmaxRole
@@ -96,7 +95,7 @@ def ends_a_shared_softmax(graph: Graph, node: Node) -> bool:
 
 
 def _match_softmax(graph: Graph, quotient: Node) -> _SoftmaxParts | None:
-    if quotient.name != "div" or not precision.may_fuse(quotient.outputs[0]):
+    if quotient.name != "div" or not (quotient.outputs[0].is_float32 or quotient.outputs[0].is_half):
         return None
     exp = quotient.inputs[0].made_by("exp")
     if not exp or not (total := _reduction_of_the_other(quotient, "reduce_sum")):
@@ -125,6 +124,8 @@ def _reduction_of_the_other(node: Node, name: str) -> tuple[tuple[int, ...], lis
         nodes.append(step)
         if step.name != "slice" and (moved := moved_axes(step)) is not None:
             value, places = step.inputs[0], [None if a is None else places[a] for a in moved]
+        elif step.rounds and x.is_half:  # `jnp.sum` adds half values up in float32.
+            value = step.inputs[0]
         elif name == "reduce_max" and step.name == "stop_gradient":
             value = step.inputs[0]
         elif name == "reduce_max" and step.name == "max" and step.inputs[0].scalar == -jnp.inf:
@@ -134,6 +135,9 @@ def _reduction_of_the_other(node: Node, name: str) -> tuple[tuple[int, ...], lis
     if not step or step.name != name:
         return None
     source, order = step.inputs[0], list(range(len(x.shape)))
+    if x is not source and source.node and source.node.widens:
+        nodes.append(source.node)
+        source = source.node.inputs[0]
     if x is not source and (turn := x.made_by("transpose")) and turn.inputs[0] is source:
         x, order = source, [turn.params["permutation"].index(a) for a in order]
     kept = [a for a in range(len(source.shape)) if a not in step.params["axes"]]

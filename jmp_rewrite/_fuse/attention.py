@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from jmp_rewrite._fuse import chains, precision, scores
 from jmp_rewrite._fuse.layouts import (
     Axis,
@@ -15,7 +17,7 @@ from jmp_rewrite._fuse.layouts import (
     rearranges,
 )
 from jmp_rewrite._fuse.masks import Masks
-from jmp_rewrite._fuse.scores import Edit
+from jmp_rewrite._fuse.scores import Edit, ScoreReader
 from jmp_rewrite._ir import products
 from jmp_rewrite._ir.graph import Graph, Node, Value
 from jmp_rewrite._kernels.attention.steps import Hide, Opaque, Refused
@@ -50,7 +52,7 @@ class Attention(NamedTuple):
         return self._replace(k=k, v=v, roles=self.roles.for_operands(self.q.layout, k.layout))
 
 
-def match(graph: Graph, chain: Sequence[Node], softmax: Node, masks: Masks) -> Attention:
+def match(graph: Graph, chain: Sequence[Node], softmax: Node, masks: Masks, half: np.dtype) -> Attention:
     """Raises `Refused` if it is no attention, or one that no route takes."""
     first, second = chain[0], chain[-1]
     sizes = (n for dot in (first, second) for v in dot.inputs for n in v.shape)
@@ -80,12 +82,14 @@ def match(graph: Graph, chain: Sequence[Node], softmax: Node, masks: Masks) -> A
     after = [(node, reads[node].value) for node in chain[middle + 1 : -1]]
     if any(_joins_a_branch(node, weights, nodes) for node, weights in after):
         raise Refused("its weights are combined with its scores")
-    after = [(node, weights) for node, weights in after if _changes(node, masks)]
+    changes = lambda node: _changes(node, masks) and not precision.is_identity(node, half)
+    after = [(node, weights) for node, weights in after if changes(node)]
 
     # Rows and groups of heads are both the queries' alone. Only a mask or a size tells them apart.
     rows: list[Axis] = [(factor,) for factor in reversed(roles.groups)] or [()]
     candidates = (roles._replace(rows=axis).for_operands(q.layout, k.layout) for axis in rows)
-    readings = ((r, _edits(chain[1:middle], reads, nodes, r, masks)) for r in candidates)
+    links = [n for n in chain[1:middle] if changes(n) or _joins_a_branch(n, reads[n].value, nodes)]
+    readings = ((r, _edits(links, reads, nodes, ScoreReader(r, masks, half))) for r in candidates)
     roles, edits = max(readings, key=lambda reading: _likeness_to_rows(*reading))
     unrepeated = final(fewer_k), final(fewer_v)
     return Attention(nodes, softmax, roles, q, k, v, start, result, edits, after, unrepeated)
@@ -95,16 +99,14 @@ def _edits(
     links: Sequence[Node],
     reads: Mapping[Node, Factored],
     nodes: Sequence[Node],
-    roles: Roles,
-    masks: Masks,
-) -> list[Edit]:
+    reader: ScoreReader) -> list[Edit]:
     """Of the chain's links before the softmax. `nodes` also holds their branches."""
     edits, branches = [], [node for node in nodes[1:] if node not in reads]
     for node in links:
         if _joins_a_branch(node, reads[node].value, nodes):
             edits.append(Edit(Opaque(node.name, scores.may_hide([*branches, node], nodes))))
-        elif _changes(node, masks):
-            edits += scores.ScoreReader(roles, masks).edits_of(node, *reads[node])
+        else:
+            edits += reader.edits_of(node, *reads[node])
     return edits
 
 
@@ -186,7 +188,7 @@ def _changes(node: Node, masks: Masks) -> bool:
     """Whether it does more to the scores than move them."""
     if node.name == "mul" or only_multiplies(node):
         return all(masks.scalar(v) != 1 for v in node.inputs)
-    return not rearranges(node) and not precision.is_identity(node)
+    return not rearranges(node)
 
 
 def _likeness_to_rows(roles: Roles, edits: Sequence[Edit]) -> tuple[bool, int]:

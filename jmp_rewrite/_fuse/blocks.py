@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jmp_rewrite import _compat, _cost
 from jmp_rewrite._compat import Aval, Branch, Call, Kind, NewBody
-from jmp_rewrite._fuse import dropout, regions, scores, sharing, skipping, tiles
+from jmp_rewrite._fuse import dropout, precision, regions, scores, sharing, skipping, tiles
 from jmp_rewrite._fuse.attention import Attention
 from jmp_rewrite._fuse.layouts import flat
 from jmp_rewrite._fuse.masks import Masks
@@ -70,9 +70,9 @@ def nodes_for(
     has_dropout = dropout.follows(graph, attention.softmax, options)
 
     def make_body(site: Site) -> tuple[Graph, Call]:
-        body = _BlocksBuilder(attention, Splitter(region, outcome), skip).graph(blocks)
+        body = _BlocksBuilder(attention, Splitter(region, outcome, options.half), skip).graph(blocks)
         body = dropout.merge(body, options, lambda _: has_dropout)
-        body = tiles.tile(body, options.tile_bytes or 0, outcome) if is_tiled else body
+        body = tiles.tile(body, options.tile_bytes or 0, options.half, outcome) if is_tiled else body
         call = Call(Kind.REGION, [Branch(None, range(len(body.inputs)))], _as_a_jit())
         return sharing.relative(body, site), call
 
@@ -106,10 +106,10 @@ class _BlocksBuilder:
     def __init__(self, attention: Attention, splitter: Splitter, skip: Skip) -> None:
         self.attention, self.splitter, self.skip = attention, splitter, skip
         self.builder, self.region = Builder(), splitter.region
-        self.inputs = [Value(v.aval) for v, _ in self.region.inputs]
+        self.inputs = [Value(precision.wide(v)) for v, _ in self.region.inputs]
 
     def graph(self, blocks: Sequence[_RowBlock]) -> Graph:
-        guard, guarded = self.skip.guard, [Value(v.aval) for v in self.skip.operands]
+        guard, guarded = self.skip.guard, [Value(precision.wide(v)) for v in self.skip.operands]
         parts = [self._block(*block) for block in blocks]
         out = self._concatenated(parts)
         if guard and guard.averages:
@@ -143,7 +143,8 @@ class _BlocksBuilder:
 
     def _whole_if(self, needed: Value) -> Value:
         tile_bytes = max(1, regions.float32_bytes(self.region.product) // _FALLBACK_TILES)
-        body = tiles.tile(self.splitter.body(self.region.length), tile_bytes, self.splitter.outcome)
+        whole = self.splitter.body(self.region.length)
+        body = tiles.tile(whole, tile_bytes, self.splitter.half, self.splitter.outcome)
         avals, branch = [body.outputs[0].aval], Branch(None, range(1, len(self.inputs) + 1))
         call = Call(Kind.REGION, [branch], functools.partial(_only_if, avals))
         site = self.region.nodes[-1].site

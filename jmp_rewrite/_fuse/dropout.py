@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 
+from jmp_rewrite._fuse import precision
 from jmp_rewrite._fuse.options import Options
 from jmp_rewrite._ir import build
 from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, pruned, transform
@@ -17,7 +18,7 @@ _BITS = ("shift_right_logical", "bitcast_convert_type")  # They make floats of r
 
 def follows(graph: Graph, softmax: Node, options: Options) -> bool:
     """Whether all that multiplies the softmax's result is made of random bits and numbers."""
-    factors = _factors(graph, softmax, options)
+    factors = _factors(graph, softmax, options, through_casts=True)
     weights = {node.outputs[0] for node in (softmax, *factors)}
     pending = [v for node in factors for v in node.inputs if v not in weights]
     seen, is_random = set(), False
@@ -56,9 +57,12 @@ def merge(graph: Graph, options: Options, wanted: Callable[[Node], bool]) -> Gra
     return pruned(transform(graph, visit)) if ends else graph
 
 
-def _factors(graph: Graph, node: Node, options: Options) -> list[Node]:
+def _factors(graph: Graph, node: Node, options: Options, through_casts: bool = False) -> list[Node]:
     found = []
-    while (reader := graph.only_reader(node.outputs[0])) and _multiplies(reader, node.outputs[0]):
+    while reader := graph.only_reader(node.outputs[0]):
+        is_skipped = through_casts and reader.is_cast and precision.is_identity(reader, options.half)
+        if not is_skipped and not _multiplies(reader, node.outputs[0]):
+            break
         if node.kept or reader.kept or reader.name in options.overridden:
             break
         found.append(node := reader)

@@ -12,7 +12,7 @@ import numpy as np
 from jmp_rewrite._fuse import conditions
 from jmp_rewrite._fuse.conditions import Axes, Index, Test, TwoValued
 from jmp_rewrite._ir.axes import moved_axes
-from jmp_rewrite._ir.graph import Node, Value
+from jmp_rewrite._ir.graph import Node, Value, is_real
 from jmp_rewrite._ir.ops import Family
 
 _MAX_DEPTH = 40
@@ -155,7 +155,7 @@ def _apply(node: Node, *numbers: Any) -> float:
 def _is_concrete(x: Any) -> bool:
     is_array = x is not None and not isinstance(x, jax.core.Tracer)
     is_here = is_array and getattr(x, "is_fully_addressable", True)
-    return is_here and np.size(x) > 0 and getattr(x.dtype, "kind", "") in tuple("biuf")
+    return is_here and np.size(x) > 0 and is_real(x.dtype)
 
 
 def _broadcast(found: Any, value: Value, shape: Sequence[int]) -> Any:

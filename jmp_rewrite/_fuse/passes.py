@@ -38,7 +38,7 @@ def fuse(graph: Graph, options: Options, known: Mapping[int, Any] = MappingProxy
     graph = adapters.round_sums_once(graph, options.half) if options.guards else graph
     if limit := options.tile_bytes:
         graph = _across_calls(
-            graph, lambda g: tiles.tile(g, limit), lambda g: _passing_large(g, limit)
+            graph, lambda g: tiles.tile(g, limit, options.half), lambda g: _passing_large(g, limit)
         )
     return graph
 
@@ -113,7 +113,7 @@ def _passing_large(graph: Graph, limit: int) -> list[Node]:
     """The calls that return a large value from smaller ones, or the reverse."""
 
     def largest(values: Sequence[Value]) -> int:
-        return max([0, *(v.bytes for v in values if v.node)])
+        return max([0, *(v.bytes * (1 + v.is_half) for v in values if v.node)])
 
     sizes = ((n, largest(n.inputs), largest(n.outputs)) for n in graph.nodes if n.call)
     return [

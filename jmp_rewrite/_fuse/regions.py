@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import primitives
 
 from jmp_rewrite import _cost
@@ -54,9 +55,12 @@ def retraceable(node: Node) -> Callable[..., jax.Array] | None:
     return _RETRACEABLE.get(node.call.jax_function or "") if node.call else None
 
 
-def around(graph: Graph, dot: Node, tile_bytes: int) -> Region | None:
+def around(graph: Graph, dot: Node, tile_bytes: int, half: np.dtype) -> Region | None:
     result = dot.outputs[0]
-    if not precision.may_fuse(result) or not all(isinstance(size, int) for size in result.shape):
+    floats = [result, *(v for v in dot.inputs if v.is_half)]
+    if not all(precision.may_fuse(v, half) for v in floats):
+        return None
+    if not all(isinstance(size, int) for size in result.shape):
         return None
     batch = len(products.batch_axes(dot)[0])
     split = batch + len(products.free_axes(dot, 0))

@@ -32,9 +32,10 @@ def fuse_attention(graph: Graph, options: Options, masks: Masks) -> Graph:
         try:
             if chain[-1] in replaced:
                 raise Refused("its second product is another attention's too")
-            replaced[chain[-1]] = _replacement(graph, chain, softmax, options, masks, shared)
+            *before, node = _replacement(graph, chain, softmax, options, masks, shared)
+            replaced[chain[-1]] = [*before, *precision.between_casts(node)]
         except Refused as refusal:
-            noted |= _as_written(chain[0], softmax, refusal, options)
+            noted |= _as_written(chain, softmax, refusal, options)
     if not (new := noted | replaced):
         return graph
     nodes = [made for node in graph.nodes for made in new.get(node, [node])]
@@ -62,14 +63,14 @@ def _replacement(
 ) -> list[Node]:
     """The nodes that take the second product's place."""
     if _is_taken_apart(chain, softmax):
-        _check(chain, options)
+        _check(chain, softmax, options)
         raise _ReadElsewhere
     try:
-        found = attention.match(graph, chain, softmax, masks)
+        found = attention.match(graph, chain, softmax, masks, options.half)
     except Refused as refusal:
         is_batched = bool(products.batch_axes(chain[0])[0])
         raise refusal if is_batched else NoAttention(str(refusal)) from None
-    _check(found.nodes, options)
+    _check(found.nodes, softmax, options)
     if _is_read_elsewhere(graph, found.nodes):
         raise _ReadElsewhere
     if options.attention == "blocks":
@@ -80,7 +81,7 @@ def _replacement(
         return blocks.nodes_for(graph, found, options, masks, shared, str(refusal))
 
 
-def _check(nodes: Sequence[Node], options: Options) -> None:
+def _check(nodes: Sequence[Node], softmax: Node, options: Options) -> None:
     if options.attention == "off":
         raise Refused("Policy.attention is 'off'")
     for node in nodes:
@@ -88,11 +89,13 @@ def _check(nodes: Sequence[Node], options: Options) -> None:
             raise Refused(f"its {node.name} runs as written: {node.kept.value}")
         if node.name in options.overridden:
             raise Refused(f"Policy.ops names its {node.name}")
-    for dot in (nodes[0], nodes[-1]):
-        if asked := products.asked_precision(dot):
+    for node in nodes[0], softmax, nodes[-1]:
+        for v in (*node.inputs, *node.outputs):
+            if not precision.may_fuse(v, options.half):
+                fix = f". To fuse it, pass dtype='{v.dtype}'" * v.is_half
+                raise Refused(f"it is {v.dtype} code, under a {options.half} policy{fix}")
+        if node.is_product and (asked := precision.asked_of(node, options.half)):
             raise Refused(asked.value)
-        if not all(map(precision.may_fuse, (*dot.inputs, *dot.outputs))):
-            raise Refused("it is not float32 code")
     if products.contraction_size(nodes[0]) <= products.MAX_GEOMETRY_CONTRACTION:
         raise Refused("its heads have 4 features or fewer")
 
@@ -104,9 +107,10 @@ def _is_read_elsewhere(graph: Graph, nodes: Sequence[Node]) -> bool:
 
 
 def _as_written(
-    first: Node, softmax: Node, refusal: Refused, options: Options
+    chain: Sequence[Node], softmax: Node, refusal: Refused, options: Options
 ) -> dict[Node, list[Node]]:
-    """The nodes of a chain that stays, with the reason. Its scores are still held in float32."""
+    """The nodes of a chain that stays, with the reason. Float32 scores are still held so."""
+    first = chain[0]
     assert first.site is not None
     pattern = Pattern.SOFTMAX if isinstance(refusal, NoAttention) else Pattern.ATTENTION
     is_read = isinstance(refusal, _ReadElsewhere)
@@ -114,6 +118,9 @@ def _as_written(
     noted = {first: [dataclasses.replace(first, site=first.site._replace(fusion=outcome))]}
     if softmax.name == "softmax":
         is_exact = pattern is Pattern.ATTENTION and options.attention != "off"
+        # That role rounds the weights to the policy's half dtype.
+        may_round = all(precision.may_fuse(v, options.half) for v in chain[-1].inputs if v.is_half)
+        is_exact &= may_round and softmax.outputs[0].is_float32
         role = SoftmaxRole.ATTENTION if is_exact else SoftmaxRole.PLAIN
         noted[softmax] = [dataclasses.replace(softmax, params={**softmax.params, "role": role})]
     return noted

@@ -89,6 +89,7 @@ def may_hide(nodes: Sequence[Node], of_scores: Container[Node | None]) -> bool:
 class ScoreReader(NamedTuple):
     roles: Roles
     masks: Masks
+    half: np.dtype
 
     def edits_of(self, node: Node, scores: Value, layout: Layout) -> list[Edit]:
         position = node.inputs.index(scores)
@@ -136,7 +137,7 @@ class ScoreReader(NamedTuple):
             axes = node.params.get("broadcast_dimensions", range(len(term.shape)))
             term, shape = node.inputs[0], [shape[a] for a in axes]
             layout = tuple(layout[a] for a in axes)
-            if node.kept or not precision.may_fuse(term):
+            if node.kept or not precision.may_fuse(term, self.half):
                 return []
         if not (total := term.made_by("add")):
             return []

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import primitives
 
 from jmp_rewrite._compat import Aval, Branch, Call, Kind
-from jmp_rewrite._fuse import regions, sharing
+from jmp_rewrite._fuse import precision, regions, sharing
 from jmp_rewrite._fuse.regions import Region
 from jmp_rewrite._ir import axes, build, ops
 from jmp_rewrite._ir.graph import Builder, Graph, Node, Site, Value, pruned
@@ -19,6 +20,7 @@ from jmp_rewrite._kernels.rows import Rows, map_tiles
 class Splitter(NamedTuple):
     region: Region
     outcome: Outcome  # Each part's first product gets it.
+    half: np.dtype
 
     def loop(self, size: int) -> Node:
         """A node that runs the region on tiles of `size` rows."""
@@ -48,7 +50,7 @@ class Splitter(NamedTuple):
         return builder.inline(body, operands)[0]
 
     def body(self, size: int, keys: range | None = None, weight: float | None = None) -> Graph:
-        """The region's ops on inputs with `size` rows.
+        """The region's ops on inputs with `size` rows. It takes and returns float32 for half.
 
         For an attention, they may read only some `keys`, and a `weight` may replace the softmax.
         """
@@ -73,7 +75,7 @@ class Splitter(NamedTuple):
             results = self._copy(builder, node, operands, avals, weight)
             new.update(zip(values[count:], results, strict=True))
         outputs = [new[v, region.rows.get(v)] for v in region.outputs]
-        return pruned(Graph(inputs, builder.nodes, outputs))
+        return precision.widened(pruned(Graph(inputs, builder.nodes, outputs)), self.half)
 
     def _copy(
         self,

@@ -4,14 +4,16 @@ A region starts at a product, and holds whatever is computed from it that still 
 The user's own ops run on each tile, so any score function or loss will do if it is row-wise.
 """
 
-from jmp_rewrite._fuse import regions
+import numpy as np
+
+from jmp_rewrite._fuse import precision, regions
 from jmp_rewrite._fuse.regions import Region
 from jmp_rewrite._fuse.splitting import Splitter
 from jmp_rewrite._ir.graph import Graph, pruned, reordered
 from jmp_rewrite._ir.outcomes import Outcome, Route
 
 
-def tile(graph: Graph, tile_bytes: int, parts_of: Outcome | None = None) -> Graph:
+def tile(graph: Graph, tile_bytes: int, half: np.dtype, parts_of: Outcome | None = None) -> Graph:
     """With `parts_of`, the graph holds the blocks of that attention, and each is recomputed."""
     graph, tried = pruned(graph), 0
     is_large = lambda dot: dot.site.fusion if parts_of else regions.float32_bytes(dot) > tile_bytes
@@ -19,13 +21,13 @@ def tile(graph: Graph, tile_bytes: int, parts_of: Outcome | None = None) -> Grap
         large = [n for n in graph.nodes if n.name == "dot_general" and is_large(n)]
         if tried == len(large):
             return graph
-        if region := regions.around(graph, large[tried], tile_bytes):
-            graph = _with_loop(graph, region, tile_bytes, parts_of)
+        if region := regions.around(graph, large[tried], tile_bytes, half):
+            graph = _with_loop(graph, region, tile_bytes, half, parts_of)
         else:
             tried += 1
 
 
-def _with_loop(graph: Graph, region: Region, tile_bytes: int, outcome: Outcome | None) -> Graph:
+def _with_loop(graph: Graph, region: Region, tile_bytes: int, half: np.dtype, outcome: Outcome | None) -> Graph:
     most = max(1, tile_bytes // region.bytes_per_row)
     count = -(-region.length // most)
     # Tiles that divide the rows evenly need no second copy of the ops.
@@ -35,6 +37,5 @@ def _with_loop(graph: Graph, region: Region, tile_bytes: int, outcome: Outcome |
     outcome = (outcome or Outcome(region.pattern, Route.TILES, reason))._replace(tile_rows=size)
     replaced = set(region.nodes[region.nodes.index(region.product) :])
     others = (node for node in graph.nodes if node not in replaced)
-    return pruned(
-        reordered(graph, [*region.positions, Splitter(region, outcome).loop(size), *others])
-    )
+    loop = precision.between_casts(Splitter(region, outcome, half).loop(size))
+    return pruned(reordered(graph, [*region.positions, *loop, *others]))

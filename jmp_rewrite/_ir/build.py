@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn, Literal
 from jmp_rewrite import _compat
 from jmp_rewrite._compat import Aval, Body, Kind
 from jmp_rewrite._ir import marks, ops, paths, spellings
-from jmp_rewrite._ir.graph import Builder, Graph, Node, Site, Value, transform
+from jmp_rewrite._ir.graph import Builder, Graph, Node, Site, Value, is_real, transform
 from jmp_rewrite._ir.reasons import Reason
 
 _MAX_INLINED_NODES = 256  # A larger body is cheaper to handle once than in each call.
@@ -53,7 +53,7 @@ def closed(graph: Graph, consts: Sequence[Any]) -> Graph:
 
 def constant(aval: Aval, x: Any) -> Value:
     value = Value(aval, constant=x)
-    if not value.shape and not isinstance(x, jax.Array) and np.asarray(x).dtype.kind in "biuf":
+    if not value.shape and not isinstance(x, jax.Array) and is_real(np.asarray(x).dtype):
         value.scalar = float(np.asarray(x, value.dtype))
     return value
 

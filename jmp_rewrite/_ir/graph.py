@@ -59,6 +59,11 @@ class Value:
         return self.aval.update(dtype=dtype, weak_type=False)
 
 
+def is_real(dtype: np.dtype) -> bool:
+    """Whether NumPy can compare and convert its values. It has no kind for bfloat16."""
+    return getattr(dtype, "kind", "") in tuple("biuf") or dtype in HALVES
+
+
 @functools.cache
 def _bits(dtype: np.dtype | None) -> int:
     """XLA packs numbers of fewer than 8 bits. A key, which is no number, has its own size."""

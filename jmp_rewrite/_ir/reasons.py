@@ -79,6 +79,7 @@ class Reason(enum.Enum):
     ONLY_PRODUCTS = "stored in half: only products read it"
     ONLY_SUMMED = "stored in half: only products read it, directly or through sums"
     INPUTS_WERE_HALF = "stored in half: its full-size inputs were"
+    WIDENED_LATER = "stored in half: it is widened where it is read"
     EPILOGUE = "added in half, so that it can be part of the convolution's kernel"
     WEIGHTS = "stored in half: an attention's weights, as a flash kernel rounds them"
     SENT = "sent between devices in half"

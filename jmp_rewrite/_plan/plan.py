@@ -141,6 +141,8 @@ class _Planner:
                 return in_half._replace(
                     operands=in_half.operands[:half] + as_traced.operands[half:]
                 )
+            case OpClass.CLEAR if node.widens and node.inputs[0].dtype == self.half.dtype:
+                return in_half._replace(note=Note(Reason.WIDENED_LATER))
             case OpClass.CLEAR if self._follows_its_operands(node):
                 return in_half
             case OpClass.CLEAR | OpClass.DENY if not denied and self._carries_half(node):

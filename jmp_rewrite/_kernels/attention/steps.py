@@ -18,7 +18,8 @@ from jax import Array, lax
 
 from jmp_rewrite._devices import Device
 
-HIGHEST_FILL = -1e4  # BERT's. Rounding the operands has ruined a softmax of scores this large.
+# BERT's -1e4, as bfloat16 holds it. Rounding the operands has ruined a softmax of such scores.
+HIGHEST_FILL = -9984.0
 LARGEST_SCORE = 1e8  # Beyond it, float32 has no bits left for a softmax.
 _LARGEST_SHIFT = 1e3  # Added to a score, it leaves more bits than half has.
 
