@@ -22,6 +22,7 @@ from jmp_rewrite._plan.analysis import Analysis, analyze
 from jmp_rewrite._plan.plan import Context, Plan, plan
 from jmp_rewrite._plan.rules import Format, Rules
 from jmp_rewrite._policy import Policy, half_dtype
+from jmp_rewrite._warn_once import warn_once
 
 
 class Rewrite(NamedTuple):
@@ -29,15 +30,12 @@ class Rewrite(NamedTuple):
     plain: Plan | None  # A cheaper one for when nothing is differentiated, if there is one.
     dtypes: list[Any]  # Of the outputs.
     warnings: list[str]
-    budget: _budget.Budget | None = None
+    for_derivative: dual.Planner | None = None  # Unless `plan` serves every derivative.
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        if self.budget:
-            return self.budget.run(self._run, self.plain or self.plan, inputs)
-        differentiable = functools.partial(self._run, self.plan)
-        if self.plain is None:
-            return differentiable(*inputs)
-        return dual.run(functools.partial(self._run, self.plain), differentiable, inputs)
+        if self.for_derivative is None:
+            return self._run(self.plan, *inputs)
+        return dual.run(self._run, self.plain or self.plan, self.for_derivative, inputs)
 
     def _run(self, planned: Plan, *inputs: Any) -> list[Any]:
         """Returns outputs of exactly the promised types."""
@@ -70,10 +68,10 @@ def rewrite(traced: Traced, policy: Policy) -> Rewrite:
     planned, plain = plan(graph, context), None
     if any(map(_sums_gradients, graph.walk())) and may_have_a_rule:
         in_place = _motion.update_in_place(marked)
-        plain_graph, context = (
+        plain_graph, same = (
             (graph, context) if in_place is marked else fused(policy.tile_bytes, in_place)
         )
-        plain = plan(plain_graph, context._replace(rules=rules._replace(differentiated=False)))
+        plain = plan(plain_graph, same._replace(rules=rules._replace(differentiated=False)))
         formats = lambda p: [step.operands for step in p.walk() if _sums_gradients(step.node)]
         plain = None if in_place is marked and formats(plain) == formats(planned) else plain
     warnings = [
@@ -83,11 +81,27 @@ def rewrite(traced: Traced, policy: Policy) -> Rewrite:
     ]
     warnings += _warnings.about_products(planned) + _warnings.about_attention(graph, policy)
     warnings += _warnings.about_float8(planned)
-    if policy.memory_budget is None or policy.memory_budget == 1:
-        return Rewrite(planned, plain, dtypes, warnings)
-    with_tiles = None if policy.tile_bytes else fused
-    budget = _budget.Budget(policy.memory_budget, planned, with_tiles, may_have_a_rule)
-    return Rewrite(planned, plain, dtypes, warnings + _budget.about_gradients(graph), budget)
+    share = None if policy.memory_budget == 1 else policy.memory_budget
+    warnings += [] if share is None else _budget.about_gradients(graph)
+
+    @functools.cache
+    def for_derivative(moving: tuple[bool, ...]) -> Plan:
+        whole = plan(graph, context.with_tangents(moving)) if plain else planned
+        if share is None:
+            return whole
+
+        def tiled(tile_bytes: int) -> tuple[Graph, Context]:
+            graph, context = fused(tile_bytes)
+            return graph, context.with_tangents(moving)
+
+        fitted, warning = _budget.fit(whole, share, moving, None if policy.tile_bytes else tiled)
+        if warning:
+            warn_once(warning, set())
+        return fitted
+
+    if may_have_a_rule and (plain or share is not None):
+        return Rewrite(planned, plain, dtypes, warnings, for_derivative)
+    return Rewrite(for_derivative((True,) * len(graph.inputs)), None, dtypes, warnings)
 
 
 def run_widened(traced: Traced) -> list[Any]:

@@ -10,6 +10,7 @@ from jmp_rewrite._plan.plan import Plan
 from jmp_rewrite._policy import Policy
 
 _NOTHING_TO_GAIN = {Reason.GEOMETRY, Reason.INNER_PRODUCT}
+_IN_HALF = {Reason.INNER_AUTOCAST, Reason.ALREADY_HALF, Reason.OTHER_HALF}
 _LARGE_SCORES = 2**28  # Bytes in float32, of all layers together.
 
 
@@ -40,7 +41,15 @@ def about_products(planned: Plan) -> list[str]:
     ]
     products = [step for step in steps if step.node.is_product]
     reasons = dict.fromkeys(step.note.reason for step in products)
-    expected = Reason.INNER_AUTOCAST in reasons or reasons.keys() <= _NOTHING_TO_GAIN
+    if other := next((s.node for s in products if s.note.reason is Reason.OTHER_HALF), None):
+        ours = planned.rules.half.dtype
+        theirs = next(v.dtype for v in other.inputs if v.dtype != ours)
+        warnings.append(
+            f"This function has {theirs} products, and autocast runs in {ours}. They stay as "
+            f"written, with no attention kernel or tiles, and its float32 products become {ours}. "
+            f"Pass dtype='{theirs}', or put them inside full_precision()."
+        )
+    expected = not _IN_HALF.isdisjoint(reasons) or reasons.keys() <= _NOTHING_TO_GAIN
     if not expected and not any(
         step.node.holds_products and any(step.operands) and not step.bodies for step in steps
     ):

@@ -1,22 +1,32 @@
-"""Runs one program unless JAX differentiates the call, and another if it does.
+"""Runs one plan unless JAX differentiates the call, and else one for the inputs that have tangents.
 
-A loop can keep its weights and caches in half only if no gradient is summed through them, and
-that is not known while it is traced.
+Neither is known while a function is traced. A loop can keep a weight or a cache in half only if no
+gradient is summed through it, and frozen weights make a layer save less of a memory budget.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
 from jmp_rewrite import _compat
+from jmp_rewrite._plan.plan import Plan
 
-_Program = Callable[..., list[Any]]
+Planner = Callable[[tuple[bool, ...]], Plan]  # From whether each input has a tangent.
 
 
-def run(plain: _Program, differentiable: _Program, inputs: Sequence[Any]) -> list[Any]:
-    def autocast(*inputs: Any) -> list[Any]:
-        return plain(*inputs)
+def run(
+    run_plan: Callable[..., list[Array]], plain: Plan, planner: Planner, inputs: Sequence[Array]
+) -> list[Array]:
+    """`run_plan` takes a plan and the inputs."""
 
-    def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        return _compat.jvp_of_nonzeros(differentiable, primals, tangents)
+    def autocast(*inputs: Array) -> list[Array]:
+        return run_plan(plain, *inputs)
+
+    def jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[list[Array], list[Any]]:
+        plan = planner(tuple(not isinstance(t, SymbolicZero) for t in tangents))
+        return _compat.jvp_of_nonzeros(functools.partial(run_plan, plan), primals, tangents)
 
     return _compat.with_jvp(autocast, jvp)(*inputs)

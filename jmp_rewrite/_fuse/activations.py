@@ -95,7 +95,9 @@ def ends_a_shared_softmax(graph: Graph, node: Node) -> bool:
 
 
 def _match_softmax(graph: Graph, quotient: Node) -> _SoftmaxParts | None:
-    if quotient.name != "div" or not (quotient.outputs[0].is_float32 or quotient.outputs[0].is_half):
+    if quotient.name != "div" or not (
+        quotient.outputs[0].is_float32 or quotient.outputs[0].is_half
+    ):
         return None
     exp = quotient.inputs[0].made_by("exp")
     if not exp or not (total := _reduction_of_the_other(quotient, "reduce_sum")):
@@ -124,9 +126,7 @@ def _reduction_of_the_other(node: Node, name: str) -> tuple[tuple[int, ...], lis
         nodes.append(step)
         if step.name != "slice" and (moved := moved_axes(step)) is not None:
             value, places = step.inputs[0], [None if a is None else places[a] for a in moved]
-        elif step.rounds and x.is_half:  # `jnp.sum` adds half values up in float32.
-            value = step.inputs[0]
-        elif name == "reduce_max" and step.name == "stop_gradient":
+        elif (x.is_half and step.rounds) or (name, step.name) == ("reduce_max", "stop_gradient"):
             value = step.inputs[0]
         elif name == "reduce_max" and step.name == "max" and step.inputs[0].scalar == -jnp.inf:
             value = step.inputs[1]
@@ -135,7 +135,7 @@ def _reduction_of_the_other(node: Node, name: str) -> tuple[tuple[int, ...], lis
     if not step or step.name != name:
         return None
     source, order = step.inputs[0], list(range(len(x.shape)))
-    if x is not source and source.node and source.node.widens:
+    if x.is_half and source.node and source.node.widens:  # `jnp.sum` adds up in float32.
         nodes.append(source.node)
         source = source.node.inputs[0]
     if x is not source and (turn := x.made_by("transpose")) and turn.inputs[0] is source:

@@ -52,7 +52,9 @@ class Attention(NamedTuple):
         return self._replace(k=k, v=v, roles=self.roles.for_operands(self.q.layout, k.layout))
 
 
-def match(graph: Graph, chain: Sequence[Node], softmax: Node, masks: Masks, half: np.dtype) -> Attention:
+def match(
+    graph: Graph, chain: Sequence[Node], softmax: Node, masks: Masks, half: np.dtype
+) -> Attention:
     """Raises `Refused` if it is no attention, or one that no route takes."""
     first, second = chain[0], chain[-1]
     sizes = (n for dot in (first, second) for v in dot.inputs for n in v.shape)
@@ -99,7 +101,8 @@ def _edits(
     links: Sequence[Node],
     reads: Mapping[Node, Factored],
     nodes: Sequence[Node],
-    reader: ScoreReader) -> list[Edit]:
+    reader: ScoreReader,
+) -> list[Edit]:
     """Of the chain's links before the softmax. `nodes` also holds their branches."""
     edits, branches = [], [node for node in nodes[1:] if node not in reads]
     for node in links:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jmp_rewrite import _compat, _cost
-from jmp_rewrite._compat import Aval, Branch, Call, Kind, NewBody
+from jmp_rewrite._compat import Branch, Call, Kind, NewBody
 from jmp_rewrite._fuse import dropout, precision, regions, scores, sharing, skipping, tiles
 from jmp_rewrite._fuse.attention import Attention
 from jmp_rewrite._fuse.layouts import flat
@@ -70,9 +70,13 @@ def nodes_for(
     has_dropout = dropout.follows(graph, attention.softmax, options)
 
     def make_body(site: Site) -> tuple[Graph, Call]:
-        body = _BlocksBuilder(attention, Splitter(region, outcome, options.half), skip).graph(blocks)
+        body = _BlocksBuilder(attention, Splitter(region, outcome, options.half), skip).graph(
+            blocks
+        )
         body = dropout.merge(body, options, lambda _: has_dropout)
-        body = tiles.tile(body, options.tile_bytes or 0, options.half, outcome) if is_tiled else body
+        body = (
+            tiles.tile(body, options.tile_bytes or 0, options.half, outcome) if is_tiled else body
+        )
         call = Call(Kind.REGION, [Branch(None, range(len(body.inputs)))], _as_a_jit())
         return sharing.relative(body, site), call
 
@@ -146,7 +150,7 @@ class _BlocksBuilder:
         whole = self.splitter.body(self.region.length)
         body = tiles.tile(whole, tile_bytes, self.splitter.half, self.splitter.outcome)
         avals, branch = [body.outputs[0].aval], Branch(None, range(1, len(self.inputs) + 1))
-        call = Call(Kind.REGION, [branch], functools.partial(_only_if, avals))
+        call = Call(Kind.REGION, [branch], _only_if)
         site = self.region.nodes[-1].site
         assert site is not None
         node = Node(
@@ -188,11 +192,10 @@ def _as_a_jit() -> Callable[..., list[Array]]:
     return lambda bodies, operands: jitted(bodies[0])(*operands)
 
 
-def _only_if(
-    avals: Sequence[Aval], branches: Sequence[NewBody], operands: Sequence[Array]
-) -> list[Array]:
+def _only_if(branches: Sequence[NewBody], operands: Sequence[Array]) -> list[Array]:
     """Zeros if the first operand is false. Nothing is saved but the operands."""
     (body,) = branches
-    zeros = lambda *_: list(map(_compat.zeros, avals))
     run = jax.checkpoint(lambda *xs: body(*xs), prevent_cse=False)
+    # The plan may have made the body's results half.
+    zeros = lambda *xs: list(map(_compat.zeros, jax.make_jaxpr(run)(*xs).out_avals))
     return jax.checkpoint(lambda needed, *xs: lax.cond(needed, run, zeros, *xs))(*operands)

@@ -60,7 +60,9 @@ def merge(graph: Graph, options: Options, wanted: Callable[[Node], bool]) -> Gra
 def _factors(graph: Graph, node: Node, options: Options, through_casts: bool = False) -> list[Node]:
     found = []
     while reader := graph.only_reader(node.outputs[0]):
-        is_skipped = through_casts and reader.is_cast and precision.is_identity(reader, options.half)
+        is_skipped = (
+            through_casts and reader.is_cast and precision.is_identity(reader, options.half)
+        )
         if not is_skipped and not _multiplies(reader, node.outputs[0]):
             break
         if node.kept or reader.kept or reader.name in options.overridden:

@@ -56,7 +56,9 @@ def between_casts(node: Node) -> list[Node]:
     results = builder.copy(node, operands, list(map(wide, node.outputs)))
     made = [_cast(builder, new, v.aval, site) for new, v in zip(results, node.outputs, strict=True)]
     old = dict(zip(made, node.outputs, strict=True))
-    return [dataclasses.replace(n, outputs=[old.get(v, v) for v in n.outputs]) for n in builder.nodes]
+    return [
+        dataclasses.replace(n, outputs=[old.get(v, v) for v in n.outputs]) for n in builder.nodes
+    ]
 
 
 def widened(body: Graph, half: np.dtype) -> Graph:

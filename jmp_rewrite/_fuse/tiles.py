@@ -27,7 +27,9 @@ def tile(graph: Graph, tile_bytes: int, half: np.dtype, parts_of: Outcome | None
             tried += 1
 
 
-def _with_loop(graph: Graph, region: Region, tile_bytes: int, half: np.dtype, outcome: Outcome | None) -> Graph:
+def _with_loop(
+    graph: Graph, region: Region, tile_bytes: int, half: np.dtype, outcome: Outcome | None
+) -> Graph:
     most = max(1, tile_bytes // region.bytes_per_row)
     count = -(-region.length // most)
     # Tiles that divide the rows evenly need no second copy of the ops.

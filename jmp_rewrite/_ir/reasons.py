@@ -28,6 +28,8 @@ class Reason(enum.Enum):
 
     # Products with float32 operands.
     NOT_FLOAT32 = "no float32 operand"
+    ALREADY_HALF = "its operands are half already"
+    OTHER_HALF = "its operands are half already, but not in the policy's dtype"
     MIXED_TYPES = "it mixes float32 with a type that half cannot hold"
     HIGHEST = "precision=HIGHEST was asked for"
     ALGORITHM = "a dot algorithm was asked for as its precision"
@@ -64,6 +66,7 @@ class Reason(enum.Enum):
     DIVISOR = "returns float32: the result is a divisor"
     SCALED_DOWN = "returns float32: the result is scaled down later, and could overflow first"
     CODES = "returns float32: an operand is integer codes, so the result could overflow"
+    GRADIENT_SUMMED = "a half operand is widened, so that its gradient is summed in float32"
     READ_EXACTLY = "returns float32: a reader is not known to tolerate rounding"
 
     # Under float8.

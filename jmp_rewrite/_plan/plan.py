@@ -39,6 +39,11 @@ class Context(NamedTuple):
         inputs, outputs = len(graph.inputs), len(graph.outputs)
         return cls(rules, (facts.INPUT,) * inputs, (None,) * inputs, (uses.RETURNED,) * outputs)
 
+    def with_tangents(self, moving: Sequence[bool]) -> "Context":
+        """For a derivative in which only these inputs have them."""
+        pairs = zip(self.in_facts, moving, strict=True)
+        return self._replace(in_facts=tuple(f._replace(frozen=not moves) for f, moves in pairs))
+
 
 class Store(NamedTuple):
     """A float32 result that is rounded before its readers get it."""
@@ -274,6 +279,8 @@ class _Planner:
             step = Step(node, note, (None,) * len(node.inputs), (None,) * len(node.outputs))
             return step if node.kept else self._with_stores(step, denied=False)
         operands = tuple(self._passed(node, i) for i in range(len(node.inputs)))
+        if any(self._is_half(node.inputs[i]) and not operands[i] for i in call.summed):
+            note = note._replace(detail=Reason.GRADIENT_SUMMED)
         contexts = [
             Context(
                 self.rules,
@@ -301,7 +308,10 @@ class _Planner:
         assert call is not None
         if i not in call.carried and i not in call.summed:
             return self.formats.get(value)
-        if self.rules.sums_gradients_in(call) or not value.is_float32:
+        # A frozen float32 weight is not rounded early: an outer derivative may yet train it.
+        stays_half = i in call.summed and self.analysis.is_frozen(value) and self._is_half(value)
+        is_summed = self.rules.sums_gradients_in(call) and not stays_half
+        if not value.is_float32 or (is_summed and not use.is_storable):
             return None
         if use.is_storable and (use.readers.product or self._is_a_small_table(node, i)):
             return self.half  # Cast once, before the loop.

@@ -64,6 +64,9 @@ class Rules(NamedTuple):
         return op_class, Reason.BY_POLICY if override else _CLASS_REASONS[op_class]
 
     def _why_not_allowed(self, node: Node) -> Reason | None:
+        if node.is_product and all(v.is_half for v in node.inputs[:2]):
+            is_own = all(v.dtype == self.half.dtype for v in node.inputs[:2])
+            return Reason.ALREADY_HALF if is_own else Reason.OTHER_HALF
         if not any(v.is_float32 for v in node.inputs):
             return Reason.NOT_FLOAT32
         if not node.is_product:

@@ -11,7 +11,7 @@ from jmp_rewrite._ir.graph import Node, Value, memoized
 from jmp_rewrite._ir.ops import Family, OpClass
 from jmp_rewrite._ir.reasons import Reason
 from jmp_rewrite._plan import guards, needs, recurrences, storage
-from jmp_rewrite._plan.analysis import Analysis, expands, moves_floats
+from jmp_rewrite._plan.analysis import Analysis, expands, frozen_expansions, moves_floats
 from jmp_rewrite._plan.causes import Cause, Demand, Need
 from jmp_rewrite._plan.facts import Origin, Rounded
 from jmp_rewrite._plan.forms import Form
@@ -293,6 +293,7 @@ def _through_call(
     for i, use in zip(call.carried, outputs, strict=False):
         operands[i] = use  # The loop may not run at all.
     for i in (*call.carried, *call.summed):
-        if sums_gradients or not operands[i].is_storable:
+        is_summed = sums_gradients and node.inputs[i] not in frozen_expansions(analysis)
+        if is_summed or not operands[i].is_storable:
             operands[i] = operands[i]._replace(readers=BY_ARITHMETIC.readers)
     return branch_outputs, operands

@@ -8,12 +8,15 @@ from jmp_rewrite._kernels import rows
 
 # These seeds draw near misses. Every other one must be rewritten.
 NOT_TAKEN = {"kernel": {0, 7, 13, 15, 18, 19, 23}, "blocks": set(), "tiles": {5, 15}}
+NOT_TAKEN_IN_HALF = {"kernel": {1, 2}, "blocks": set(), "tiles": set()}
 
 
-def not_taken(route, seeds):
+def not_taken(route, seeds, half_code=False):
     make_program, context = routes.ROUTES[route]
     with context():
-        return {seed for seed in seeds if route not in checking.check(make_program, seed)}
+        return {
+            seed for seed in seeds if route not in checking.check(make_program, seed, half_code)
+        }
 
 
 @pytest.mark.parametrize(
@@ -23,6 +26,11 @@ def not_taken(route, seeds):
 def test_random_programs_are_rewritten_and_keep_their_meaning(route, first):
     seeds = range(first, first + 6)
     assert not_taken(route, seeds) == NOT_TAKEN[route].intersection(seeds)
+
+
+@pytest.mark.parametrize("route", routes.ROUTES)
+def test_random_half_code_is_rewritten_like_its_float32_twin(route):
+    assert not_taken(route, range(4), half_code=True) == NOT_TAKEN_IN_HALF[route]
 
 
 # Each with a function of the product, and what spoils its result.

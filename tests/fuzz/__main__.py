@@ -15,6 +15,7 @@ parser = argparse.ArgumentParser(description="Checks random programs against flo
 parser.add_argument("route", choices=routes.ROUTES)
 parser.add_argument("--count", type=int, default=100, help="of programs that take the route")
 parser.add_argument("--seed", type=int, default=0, help="of the first program")
+parser.add_argument("--half", action="store_true", help="write the programs in half")
 options = parser.parse_args()
 make_program, context = routes.ROUTES[options.route]
 
@@ -22,7 +23,7 @@ taken = failed = 0
 with context():
     for drawn, seed in enumerate(itertools.count(options.seed), 1):
         try:
-            taken += options.route in checking.check(make_program, seed)
+            taken += options.route in checking.check(make_program, seed, options.half)
         except Exception:
             failed += 1
             traceback.print_exc(limit=-3, file=sys.stdout)

@@ -71,32 +71,34 @@ class _Attention:
             closed=lambda data: closed,
             argument=lambda data: data[name],
         )[source]
-        fill = np.float32(draw("fill", *FILLS))
-        floats = lambda mask: jnp.asarray(mask).astype(jnp.float32)
-        spellings = dict(
+        lowest = [float(jnp.finfo(draw.half).min)] * 4 if draw.half else []
+        constant = draw.held(draw("fill", *FILLS, *lowest))
+        finite = ["one_minus", "integers", *["not_a_mask"] * bool(constant > -1e30)] * bool(
+            constant > -np.inf
+        )
+        names = [*["where"] * 5, "inverted", "added", "added", "subtracted", *finite]
+        how = draw("spelling", *names, *names, "summed", "mild")
+        if how in ("where", "inverted"):
+            self.selected &= known
+        return lambda s, bias, data: self.spellings(s.dtype, constant)[how](s, keep(data))
+
+    def spellings(self, dtype, constant):
+        fill, zero = dtype.type(constant), dtype.type(0)
+        floats = lambda mask: jnp.asarray(mask).astype(dtype)
+        return dict(
             where=lambda s, m: jnp.where(m, s, fill),
             inverted=lambda s, m: jnp.where(~m, fill, s),
-            added=lambda s, m: s + jnp.where(m, np.float32(0), fill),
-            subtracted=lambda s, m: s - jnp.where(m, np.float32(0), -fill),
+            added=lambda s, m: s + jnp.where(m, zero, fill),
+            subtracted=lambda s, m: s - jnp.where(m, zero, -fill),
             one_minus=lambda s, m: (1 - floats(m)) * fill + s,
             integers=lambda s, m: s + fill * (1 - floats(jnp.minimum(2 * m.astype("int32"), 1))),
             not_a_mask=lambda s, m: (
                 s
                 + fill * (1 - floats(jnp.abs(2 * m.astype("int32") - 1) - (~m).astype("int32") * 2))
             ),
-            summed=lambda s, m: (
-                s + (jnp.where(m, 0.0, fill) + jnp.arange(self.keys, dtype="float32"))
-            ),
-            mild=lambda s, m: jnp.where(m, s, np.float32(-3)),
+            summed=lambda s, m: s + (jnp.where(m, 0.0, fill) + jnp.arange(self.keys, dtype=dtype)),
+            mild=lambda s, m: jnp.where(m, s, dtype.type(-3)),
         )
-        finite = ["one_minus", "integers", *["not_a_mask"] * bool(fill > -1e30)] * bool(
-            fill > -np.inf
-        )
-        names = [*["where"] * 5, "inverted", "added", "added", "subtracted", *finite]
-        how = draw("spelling", *names, *names, "summed", "mild")
-        if how in ("where", "inverted"):
-            self.selected &= known
-        return lambda s, bias, data: spellings[how](s, keep(data))
 
     def edits(self):
         draw, in_blocks = self.draw, self.route == "blocks"
@@ -147,20 +149,23 @@ class _Attention:
         softmax = dict(jax=jax.nn.softmax, own=spelled_out)[draw("softmax", "jax", "jax", "own")]
         by_head = lambda w, x: jnp.einsum("bhts,h->bhts", w, x)
         key, half = jax.random.key(0), np.float32(0.5)
-        drawn = lambda shape: jax.random.bernoulli(key, half, shape).astype("float32")
+        drawn = lambda w: jax.random.bernoulli(key, half, w.shape[1:]).astype(w.dtype)
         after = dict(
-            ones=lambda w, data: by_head(w, jnp.ones(self.heads, "float32")),
-            head_mask=lambda w, data: by_head(w, jnp.arange(self.heads, dtype="float32") + 1),
+            ones=lambda w, data: by_head(w, jnp.ones(self.heads, w.dtype)),
+            head_mask=lambda w, data: by_head(w, jnp.arange(self.heads, dtype=w.dtype) + 1),
             dropout=lambda w, data: jnp.where(data["kept"], w / 0.8, 0),
-            multiplied=lambda w, data: w * (data["kept"][:, :1].astype("float32") / 0.8),
-            drawn=lambda w, data: w * drawn(w.shape[1:])[None] * 2,
+            multiplied=lambda w, data: w * (data["kept"][:, :1].astype(w.dtype) / 0.8),
+            drawn=lambda w, data: w * drawn(w)[None] * 2,
             shifted=lambda w, data: w + 0.01,
         )
         rare = ["head_mask", "dropout", "drawn", "drawn", "multiplied", "shifted"]
         name = draw(
             "weights", *[None] * (5 if self.route == "blocks" else 60), "ones", "ones", *rare
         )
-        return lambda s, data: after.get(name, lambda w, data: w)(softmax(s), data)
+        edit = after.get(name, lambda w, data: w)
+        if draw.in_half("weights are rounded", "last", "first") == "first":
+            return lambda s, data, v: edit(softmax(s).astype(v.dtype), data)
+        return lambda s, data, v: edit(softmax(s), data).astype(v.dtype)
 
     def products(self):
         """The scores from `[batch, length, heads, features]`, and the result from the weights."""
@@ -198,13 +203,17 @@ def program(route, draw):
     """`route` is "kernel" or "blocks"."""
     parts = _Attention(draw, route)
     (scores_of, result_of), edits, weights_of = parts.products(), parts.edits(), parts.weights()
+    widened = draw.in_half("widened", None, "operands", "scores", "after the edits")
+    widen = lambda x, where: x.astype("float32") if widened == where else x
     edited = lambda s, bias, data: functools.reduce(lambda s, e: e(s, bias, data), edits, s)
     if draw("split over calls", *[False] * 7, True):
         edited, weights_of = jax.jit(edited), jax.checkpoint(weights_of)
 
     def attend(floats, data):
         q, k, v, bias = floats
-        return result_of(weights_of(edited(scores_of(q / 4, k), bias, data), data), v)
+        scores = widen(scores_of(widen(q / 4, "operands"), widen(k, "operands")), "scores")
+        scores = widen(edited(scores, bias, data), "after the edits")
+        return result_of(weights_of(scores, data, v), v)
 
     q = draw.normal(parts.batch, parts.rows, parts.heads, 8) * draw("size", 1, 1, 1, 1, 8)
     k, v = (draw.normal(parts.batch, parts.keys, parts.key_heads, 8) for _ in range(2))
@@ -216,7 +225,7 @@ def program(route, draw):
     attention = "blocks" if route == "blocks" else draw("kernel", "auto", "auto", "xla")
     tile_bytes = draw("tile_bytes", *[None] * 5, 1024) if route == "blocks" else None
     policy = dict(attention=attention, tile_bytes=tile_bytes)
-    floats = q, k, v, bias
+    floats = tuple(map(draw.held, (q, k, v, bias)))
     return Program(
         in_a_call(draw, attend),
         floats,

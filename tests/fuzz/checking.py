@@ -24,8 +24,18 @@ TOLERANCE = {"float16": 1e-2, "bfloat16": 6e-2}
 class Draw:
     """Seeded choices, which it remembers for a failure's message."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, half_code=False):
         self.rng, self.log = np.random.default_rng(seed), []
+        self.half = self("half code", *TOLERANCE) if half_code else None
+
+    def in_half(self, name, *options):
+        """A choice that only half code makes. Float32 code takes the first option."""
+        return self(name, *options) if self.half else options[0]
+
+    def held(self, x):
+        """As the code's dtype holds it."""
+        with np.errstate(over="ignore"):
+            return np.float32(np.asarray(x).astype(self.half or "float32"))
 
     def __call__(self, name, *options):
         """An option that is given twice is twice as likely."""
@@ -38,7 +48,7 @@ class Draw:
 
 
 class Program(NamedTuple):
-    fun: Callable  # Of the floats, and of the data.
+    fun: Callable  # Of the floats, and of the data. Given half floats, it is half code.
     floats: tuple
     data: dict  # Masks and labels. The first axis of each is the batch, or has size one.
     policy: dict
@@ -115,21 +125,29 @@ def _traces(fun, args):
     return True
 
 
-def check(make_program, seed):
-    """Raises if the rewrite changes the program. Returns which routes it took."""
-    draw = Draw(seed)
+def _on_half_floats(fun, dtype):
+    cast = lambda floats: tuple(x.astype(dtype) for x in floats)
+    return (lambda floats, data: fun(cast(floats), data).astype("float32")) if dtype else fun
+
+
+def check(make_program, seed, half_code=False):
+    """Raises if the rewrite changes the program. Returns which routes it took.
+
+    Half code that takes a route must equal its float32 twin, and any other itself as written.
+    """
+    draw = Draw(seed, half_code)
     program = make_program(draw)
     can_shard = len(program.floats[0]) == DEVICES
     meshes = ["auto", "explicit", *["manual"] * program.is_local] * can_shard
     mesh = draw("mesh", *[None] * 16, *meshes)
     name = draw("derivative", *["vjp"] * 10, *[None] * 7, "jvp", "second", "vmap")
-    dtype = draw("dtype", "float16", "float16", "float16", "bfloat16")
-    flag = draw("flag", *[None] * 14, "x64", "strict")
+    dtype = draw.half or draw("dtype", "float16", "float16", "float16", "bfloat16")
+    flag = draw("flag", *[None] * 14, "x64", "x64" if half_code else "strict")
     flags = dict(x64=jax.enable_x64, strict=lambda: jax.numpy_dtype_promotion("strict"))
     name = None if program.is_poisoned and name != "vjp" else name
     half = amp.autocast(program.fun, policy=amp.Policy(dtype=dtype, **program.policy))
+    half = _on_half_floats(half, draw.half)
     try:
-        expected = _derivative(name, program.fun)(program.floats, program.data)
         args, wrap, context = _on_a_mesh(mesh, program)
         with context, flags.get(flag, contextlib.nullcontext)(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "attention=|autocast rewrote none")
@@ -138,6 +156,10 @@ def check(make_program, seed):
                 return set()
             with _recording_routes() as routes:
                 actual = as_planned(_derivative(name, wrap(half)))(*args)
+        reference = _derivative(name, program.fun)
+        if half_code and routes <= {"as written"}:
+            reference = as_planned(_derivative(name, _on_half_floats(program.fun, draw.half)))
+        expected = reference(program.floats, program.data)
         _compare(actual, expected, TOLERANCE[dtype] * (3 if name == "second" else 1), program)
     except Exception as error:
         error.add_note(f"seed {seed}: {draw.log}")

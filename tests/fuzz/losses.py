@@ -9,12 +9,13 @@ from fuzz.checking import DEVICES, Program, in_a_call
 
 ROWS, WIDTH, CLASSES = 9, 8, 32
 
+_lowest = lambda z: max(-1e9, float(jnp.finfo(z.dtype).min))
 EDITS = dict(
     none=lambda z, bias: z,
     bias=lambda z, bias: z + bias,
     temperature=lambda z, bias: z / 0.7,
     cap=lambda z, bias: 5 * jnp.tanh(z / 5),
-    padded_classes=lambda z, bias: jnp.where(jnp.arange(CLASSES) < CLASSES - 2, z, -1e9),
+    padded_classes=lambda z, bias: jnp.where(jnp.arange(CLASSES) < CLASSES - 2, z, _lowest(z)),
     by_position=lambda z, bias: z * jax.lax.broadcasted_iota(jnp.float32, z.shape, 1) / 8,
     centred=lambda z, bias: z - z.mean(-1, keepdims=True),
     # These mix the rows, so they cannot be tiled.
@@ -82,9 +83,12 @@ def program(draw):
     edit = EDITS[draw("edit", *list(EDITS)[:-2] * 3, *EDITS)]
     terms = [_term(draw) for _ in range(draw("terms", 1, 1, 2))]
 
+    widened = draw.in_half("widened", None, "logits", "after the edit")
+    widen = lambda x, where: x.astype("float32") if widened == where else x
+
     def loss(floats, data):
         hidden, head, bias = floats
-        logits = edit(project(hidden, head), bias)
+        logits = widen(edit(widen(project(hidden, head), "logits"), bias), "after the edit")
         return sum(term(logits, data["labels"]) for term in terms)
 
     floats = draw.normal(batch, ROWS, WIDTH), draw.normal(WIDTH, CLASSES) / 2, draw.normal(CLASSES)

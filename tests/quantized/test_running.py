@@ -42,8 +42,8 @@ def test_gradients_reach_what_is_trained_and_no_weight_is_saved(fields):
     expected = jax.grad(loss)(X[0], amp.dequantize(small()))
     assert error(as_planned(gradient)(X[0], small()), expected) < 0.03
     largest = max(row.bytes for row in amp.explain(gradient)(X[0], small()).saved)
-    # All tiles read one half copy of the head.
-    assert largest < 64 * 600 * 2 + ("tile_bytes" in fields)
+    # All tiles, which the budget takes too, read one half copy of the head.
+    assert largest < 64 * 600 * 2 + bool(fields)
 
 
 def test_with_a_loss_scale():
