@@ -44,7 +44,10 @@ class Rewrite(NamedTuple):
         operands = [_in_dtype(x, format.dtype if format else v.dtype) for x, v, format in given]
         promised = list(zip(graph.outputs, self.dtypes, strict=True))
         formats = tuple(half if v.dtype != dtype == half.dtype else None for v, dtype in promised)
-        outputs = interpreter.run(emit(planned, formats, planned is not self.plain), operands)
+        program = emit(planned, formats, planned is not self.plain)
+        if planned is self.plain:
+            program = _for_few_rows(program, planned.rules)
+        outputs = interpreter.run(program, operands)
         return [_with_type(x, v, dtype) for x, (v, dtype) in zip(outputs, promised, strict=True)]
 
 
@@ -73,7 +76,8 @@ def rewrite(traced: Traced, policy: Policy) -> Rewrite:
         )
         plain = plan(plain_graph, same._replace(rules=rules._replace(differentiated=False)))
         formats = lambda p: [step.operands for step in p.walk() if _sums_gradients(step.node)]
-        plain = None if in_place is marked and formats(plain) == formats(planned) else plain
+        is_unmoved = in_place is marked and _for_few_rows(graph, rules) is graph
+        plain = None if is_unmoved and formats(plain) == formats(planned) else plain
     warnings = [
         f"{reason.name.lower()} entry {glob!r} matches no op. Paths look like "
         "'/encoder/Dense_0/dot_general:3'; explain(fun)(*args).ops lists them."
@@ -123,6 +127,11 @@ def survey(graph: Graph, policy: Policy) -> tuple[Analysis, uses.Uses]:
     out_uses = tuple(uses.RETURNED if i is None else uses.WRITTEN_BACK for i in updates)
     analysis = analyze(graph, rules, Context.of_function(graph, rules).in_facts)
     return analysis, uses.find_uses(analysis, out_uses)
+
+
+def _for_few_rows(graph: Graph, rules: Rules) -> Graph:
+    """It follows the plan, so that roundings are the same on every device."""
+    return _motion.read_stacks_in_place(graph) if rules.fusing.device.platform == "cpu" else graph
 
 
 def _roundable(graph: Graph, context: Context) -> list[bool]:

@@ -14,7 +14,7 @@ from jmp_rewrite._ir.ops import Cost, Family
 
 _MAX_EPILOGUE_TERMS = 2  # A bias and a side input.
 # Each result is its operand's buffer. XLA picks layouts so that a transposition moves nothing.
-_ALIASES = frozenset(["optimization_barrier", "transpose", "name", "cpu_form"])
+_ALIASES = frozenset(["optimization_barrier", "transpose", "name", "product_form"])
 _PLACEMENTS = frozenset(["pvary", "sharding_constraint", "device_put"])
 _COSTLY = (Family.EXP, Family.LOG, Family.SQUASH, Family.PERIODIC)  # XLA computes these once.
 # A value is made again from sources of up to this many times its size, as with a norm's statistics.

@@ -43,6 +43,15 @@ def contraction_size(product: Node) -> int:
     return size_of(tuple(product.inputs[1].shape[axis] for axis in summed_axes(product, 1)))
 
 
+def rows_times(product: Node, operand: int) -> int:
+    """How many rows of the other operand multiply this one. A batch of `n` counts `sqrt(n)` times.
+
+    The three arrays of a matmul each have two of its three sizes, so this needs no parameters.
+    """
+    matrix, other = product.inputs[operand], product.inputs[1 - operand]
+    return math.isqrt(other.size * product.outputs[0].size // max(matrix.size, 1))
+
+
 def is_geometry(dot: Node) -> bool:
     if contraction_size(dot) > MAX_GEOMETRY_CONTRACTION:
         return False

@@ -10,7 +10,7 @@ import jax
 
 from jmp_rewrite import _compat
 
-_KERNELS = ("l2_normalize_forward", "l2_normalize_backward", "matvec")
+_KERNELS = ("l2_normalize_forward", "l2_normalize_backward", "matvecs")
 
 
 def _load() -> ModuleType | None:
@@ -23,7 +23,7 @@ def _load() -> ModuleType | None:
             _compat.register_cpu_kernel(f"jmp_rewrite_{name}", getattr(extension, name))
     except (ImportError, jax.errors.JaxRuntimeError) as error:
         warnings.warn(
-            "jmp_rewrite leaves l2_normalize and products with one row to XLA on the CPU, because "
+            "jmp_rewrite leaves l2_normalize and products of few rows to XLA on the CPU, because "
             "this jaxlib refuses its kernels. To get them back, upgrade or reinstall jmp_rewrite. "
             f"jaxlib said: {error}",
             stacklevel=1,

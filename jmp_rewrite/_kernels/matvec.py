@@ -1,29 +1,60 @@
-"""A half vector times a matrix on a CPU, with no widened copy of the matrix.
+"""The CPU's kernel for a few vectors times a matrix, which it reads once and where it lies."""
 
-Both have one leading batch axis. The matrix has the vector's dtype, or is float32 and gets rounded
-to it. The result is float32: `matrix @ vector` with `sums_along_rows`, or else `vector @ matrix`.
-"""
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 
 from jmp_rewrite._kernels import cpu_extension
+from jmp_rewrite._quantized.codes import CODE_DTYPES, SCALE_DTYPE
 
-_BAND_ROWS = 128  # Threads share a sum down the columns in bands of this many rows.
+SMALLEST_MATRIX = 2**16  # Elements. A copy of fewer stays in the cache.
+SHORTEST_SIDE = 32  # Of a matrix that fills the kernel's vectors.
+MOST_ROWS = 8  # With more, XLA's matmul is faster.
+MOST_ROWS_FOR_CODES = 32  # XLA would first have to expand them.
 
 
-def kernel(
-    vector: jax.Array, matrix: jax.Array, *, sums_along_rows: bool, instruction_set: str = "fastest"
+class Layer(NamedTuple):
+    """`stack.reshape(-1, *shape)[at]`, where `shape` is `(batch, rows, columns)`."""
+
+    stack: jax.Array
+    shape: tuple[int, int, int]
+    at: ArrayLike = 0
+
+
+def multiply(
+    vectors: jax.Array,
+    matrix: Layer,
+    scales: Layer | None = None,
+    *,
+    sums_along_rows: bool,
+    instruction_set: str = "fastest",
 ) -> jax.Array:
-    batch, rows, columns = matrix.shape
-    shape = (batch, 1, rows) if sums_along_rows else (batch, -(-rows // _BAND_ROWS), columns)
-    call = cpu_extension.kernel("matvec", jax.ShapeDtypeStruct(shape, jnp.float32))
-    bands = call(vector, matrix, sums_along_rows=sums_along_rows, instruction_set=instruction_set)
-    return bands.sum(1)
+    """`vectors @ matrix.mT` with `sums_along_rows`, or else `vectors @ matrix`, in float32.
 
-
-def through_xla(vector: jax.Array, matrix: jax.Array, *, sums_along_rows: bool) -> jax.Array:
-    """XLA fuses the widening into a sum, as it does not into a `dot_general`."""
-    summed, kept = (2, 1) if sums_along_rows else (1, 2)
-    wide = matrix.astype(vector.dtype).astype(jnp.float32)
-    return (jnp.expand_dims(vector.astype(jnp.float32), kept) * wide).sum(summed)
+    Args:
+        vectors: `[batch, count, summed]`.
+        matrix: Halves, or float32 that is rounded to the vectors' half dtype, or the codes of a
+            `Quantized` whose groups lie along the summed axis.
+        scales: Those of the codes.
+    """
+    (batch, count, _), stack = vectors.shape, matrix.stack
+    kept, summed = (1, 2) if sums_along_rows else (2, 1)
+    per_element = 2 if stack.dtype == CODE_DTYPES[4] else 1
+    scales = scales or Layer(jnp.zeros(0, SCALE_DTYPE), (1, 1, 1))
+    call = cpu_extension.kernel(
+        "matvecs", jax.ShapeDtypeStruct((batch, count, matrix.shape[kept]), jnp.float32)
+    )
+    return call(
+        vectors.astype(jnp.float32).reshape(batch, count, matrix.shape[summed], per_element).mT,
+        stack,
+        jnp.int32(matrix.at),
+        scales.stack,
+        jnp.int32(scales.at),
+        sums_along_rows=sums_along_rows,
+        groups=np.int64(scales.shape[summed]),
+        rounds_to_float16=bool(vectors.dtype == jnp.float16),
+        instruction_set=instruction_set,
+    )

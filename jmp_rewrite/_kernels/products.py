@@ -17,7 +17,7 @@ from jax.extend.core import Literal, Primitive
 from jax.interpreters import ad
 
 from jmp_rewrite import _compat, _primitives
-from jmp_rewrite._kernels import cpu_forms, float8
+from jmp_rewrite._kernels import float8, product_forms
 from jmp_rewrite._kernels.casts import cast
 
 
@@ -51,11 +51,13 @@ class Product:
         return x if x.dtype == self.half else cast(x, self.half)
 
 
-def multiply(*operands: Any, product: Product, dtype: np.dtype, **_: Any) -> list[Any]:
+def multiply(
+    *operands: Any, product: Product, dtype: np.dtype, expanded: bool = False, **_: Any
+) -> list[Any]:
     """Binds JAX's own primitive, which checkpoint policies look for, on half operands."""
     if product.quantized:
         return [half_product_p.bind(*operands, product=product, dtype=dtype)]
-    result = cpu_forms.marked(product.primitive, product(dtype, *operands), operands)
+    result = product_forms.marked(product.primitive, product(dtype, *operands), operands, expanded)
     return [result if dtype == product.half else _with_half_tangent(product, result, *operands)]
 
 
@@ -82,7 +84,9 @@ def _tangent(operands: Sequence[Any], tangents: Sequence[Any], **params: Any) ->
 
 def _compute(lhs: Any, rhs: Any, *rest: Any, product: Product, dtype: np.dtype) -> Any:
     result = product(dtype, product.rounded(lhs), product.rounded(rhs), *rest)
-    return result if product.quantized else cpu_forms.marked(product.primitive, result, (lhs, rhs))
+    return (
+        result if product.quantized else product_forms.marked(product.primitive, result, (lhs, rhs))
+    )
 
 
 @_compat.cache_traces

@@ -2,5 +2,6 @@
 
 from jmp_rewrite._motion.caches import update_in_place
 from jmp_rewrite._motion.sinking import sink_expansions
+from jmp_rewrite._motion.stacks import read_stacks_in_place
 
-__all__ = ["sink_expansions", "update_in_place"]
+__all__ = ["read_stacks_in_place", "sink_expansions", "update_in_place"]

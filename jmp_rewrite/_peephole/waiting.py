@@ -4,16 +4,16 @@ It depends on no activation, so JAX would hoist it out of a differentiated loop,
 the copies that two calls make. Either holds a whole model expanded.
 """
 
-import math
 from collections.abc import Sequence
 
 import jax
 
 from jmp_rewrite import _cost
-from jmp_rewrite._ir import expansions
+from jmp_rewrite._ir import expansions, products
 from jmp_rewrite._ir.graph import Builder, Function, Graph, Node, Value, pruned, transform
 from jmp_rewrite._ir.reasons import Note, Reason
 from jmp_rewrite._kernels.layouts import row_major
+from jmp_rewrite._peephole import marking
 
 _NOTE = Note(Reason.EXPANDED, added=True)
 # For 4-bit codes, which XLA wants a matmul to sum along their last axis.
@@ -29,11 +29,9 @@ def expand_just_in_time(graph: Graph, differentiated: bool) -> Graph:
         if not node.is_product or sum(expanded) != 1:
             return builder.copy(node, inputs)
         operands, i = list(inputs), expanded.index(True)
-        # The three arrays of a matmul each have two of its three sizes.
-        rows = math.isqrt(inputs[1 - i].size * node.outputs[0].size // inputs[i].size)
         nodes, sources = expansions.recipe(inputs[i])
         held: Sequence[Value] = sources
-        if differentiated or not _cost.has_few_rows(rows):
+        if differentiated or not _cost.has_few_rows(products.rows_times(node, i)):
             *held, operands[1 - i] = builder.barrier([*sources, inputs[1 - i]], node.site, _NOTE)
 
         def copy(step: Node, inputs: Sequence[Value]) -> Sequence[Value]:
@@ -42,6 +40,6 @@ def expand_just_in_time(graph: Graph, differentiated: bool) -> Graph:
             return builder.copy(step, inputs)
 
         (operands[i],) = builder.inline(Graph(sources, nodes, [inputs[i]]), held, copy)
-        return builder.copy(node, operands)
+        return builder.copy(node, operands, **marking.reading_an_expansion(node))
 
     return pruned(transform(graph, visit))

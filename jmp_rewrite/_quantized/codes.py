@@ -16,6 +16,7 @@ from jmp_rewrite import _compat, _primitives
 
 CODE_DTYPES = {8: np.dtype("int8"), 4: np.dtype("uint8")}
 SCALE_DTYPE = np.dtype(jnp.bfloat16)
+DECODE_NAME = "jmp_rewrite_decode"  # Of the function that `dequantize_p` is lowered to a call of.
 _GROUP = 32  # Elements that share a scale in 4 bits, at least.
 _MIXED_GROUP = 64  # In 8 bits, along an axis that also holds output channels.
 # For each group, the scales to try, as multiples of the one that maps its peak to the lowest level.
@@ -115,9 +116,10 @@ def decode(codes: jax.Array, scales: jax.Array, *, axis: int, length: int) -> ja
     """Exact: a level times a scale fits float32. No axis is split, so shards stay apart."""
     axis %= codes.ndim
     if codes.dtype == CODE_DTYPES[4]:
-        shifts = lax.expand_dims(jnp.uint8([0, 4]), np.delete(range(codes.ndim + 1), axis + 1))
-        pairs = (jnp.expand_dims(codes, axis + 1) >> shifts) & 15
-        levels = level(lax.collapse(pairs, axis, axis + 2).astype(jnp.float32) - 8)
+        # Widened before the shift, or a GPU writes out the unpacked bytes for several rows to read.
+        pairs = jnp.repeat(codes, 2, axis).astype(jnp.int32)
+        shifts = 4 * (lax.broadcasted_iota(jnp.int32, pairs.shape, axis) & 1)
+        levels = level(((pairs >> shifts) & 15).astype(jnp.float32) - 8)
     else:
         levels = codes.astype(jnp.float32)
     if (groups := scales.shape[axis]) > 1:
@@ -146,7 +148,10 @@ def _jvp(primals: Any, tangents: Any, **params: int) -> Any:
 
 
 def _lower(ctx: Any, *operands: Any, **params: int) -> Any:
-    return _compat.lower_unsharded(functools.partial(decode, **params), ctx, operands, False)
+    def jmp_rewrite_decode(codes: jax.Array, scales: jax.Array) -> jax.Array:
+        return decode(codes, scales, **params)
+
+    return _compat.lower_unsharded(jax.jit(jmp_rewrite_decode), ctx, operands, False)
 
 
 # One op for `decode`, so that slices can move above it and a kernel can read the codes instead.

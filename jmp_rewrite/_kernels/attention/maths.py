@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jmp_rewrite._kernels import cpu_forms
+from jmp_rewrite._kernels import product_forms
 from jmp_rewrite._kernels.attention.steps import Spec, positions
 from jmp_rewrite._kernels.rows import Rows, map_tiles
 
@@ -33,7 +33,7 @@ def reference(
 ) -> Array:
     """`rows` holds the positions of the queries, if they are not all of them."""
     rows = positions(q.shape[-4]) if rows is None else rows
-    q, k = map(cpu_forms.runnable, (q, k))
+    q, k = map(product_forms.runnable, (q, k))
     scores = jnp.einsum("...thgd,...shd->...hgts", q, k, preferred_element_type=jnp.float32)
     remaining = iter(arrays)
     for step in spec.formula.steps:

@@ -15,6 +15,9 @@ namespace {
 
 using Floats = float __attribute__((vector_size(32)));
 using Bits = uint32_t __attribute__((vector_size(32)));
+using Ints = int32_t __attribute__((vector_size(32)));
+
+constexpr int kRegisters = 16;
 
 #include "bfloat16.h"
 
@@ -26,6 +29,10 @@ inline Floats Load(const Float16* from) { return _mm256_cvtph_ps(LoadHalves(from
 inline Floats Load(const BFloat16* from) {
   return (Floats)((Bits)_mm256_cvtepu16_epi32(LoadHalves(from)) << 16);
 }
+
+inline __m128i LoadBytes(const void* from) { return _mm_loadl_epi64((const __m128i*)from); }
+inline Ints Load(const int8_t* from) { return (Ints)_mm256_cvtepi8_epi32(LoadBytes(from)); }
+inline Ints Load(const uint8_t* from) { return (Ints)_mm256_cvtepu8_epi32(LoadBytes(from)); }
 
 inline void Store(float* to, Floats values) { _mm256_storeu_ps(to, values); }
 inline void Store(Float16* to, Floats values) {

@@ -19,6 +19,9 @@ namespace {
 
 using Floats = float __attribute__((vector_size(64)));
 using Bits = uint32_t __attribute__((vector_size(64)));
+using Ints = int32_t __attribute__((vector_size(64)));
+
+constexpr int kRegisters = 32;
 
 #include "bfloat16.h"
 
@@ -29,6 +32,16 @@ inline Floats Load(const float* from) { return _mm512_loadu_ps(from); }
 inline Floats Load(const Float16* from) { return _mm512_cvtph_ps(LoadHalves(from)); }
 inline Floats Load(const BFloat16* from) {
   return (Floats)((Bits)_mm512_cvtepu16_epi32(LoadHalves(from)) << 16);
+}
+
+inline __m128i LoadBytes(const void* from) { return _mm_loadu_si128((const __m128i*)from); }
+inline Ints Load(const int8_t* from) { return (Ints)_mm512_cvtepi8_epi32(LoadBytes(from)); }
+inline Ints Load(const uint8_t* from) { return (Ints)_mm512_cvtepu8_epi32(LoadBytes(from)); }
+
+// By the low four bits of each index.
+#define HAS_TABLE_OF_16
+inline Floats LookUp(Floats table, Ints indices) {
+  return _mm512_permutexvar_ps((__m512i)indices, table);
 }
 
 inline void Store(float* to, Floats values) { _mm512_storeu_ps(to, values); }

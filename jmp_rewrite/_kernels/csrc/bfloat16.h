@@ -1,5 +1,12 @@
 // Bfloat16 conversions. Each instruction set includes them after it defines `Floats` and `Bits`.
 
+inline float Widened(BFloat16 value) {
+  const uint32_t bits = static_cast<uint32_t>(value) << 16;
+  float wide;
+  std::memcpy(&wide, &bits, sizeof(wide));
+  return wide;
+}
+
 // Rounds to nearest even, into the high half of each lane.
 inline Bits RoundToBFloat16(Floats values) {
   const Bits bits = (Bits)values;

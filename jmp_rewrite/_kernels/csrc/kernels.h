@@ -13,7 +13,7 @@ namespace jmp_rewrite {
 
 constexpr int64_t kCacheLine = 64;  // Bytes.
 
-enum class Dtype { kFloat32, kBFloat16, kFloat16 };
+enum class Dtype { kFloat32, kBFloat16, kFloat16, kInt8, kUint8 };
 enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
 
@@ -47,24 +47,32 @@ struct L2NormalizeKernel {
 
 constexpr int kMatvecRows = 8;  // Of a matrix, which are read side by side.
 
-// A rectangle of a matrix, with its part of the vector and of the result.
-struct Tile {
-  const void* vector;
+// One contiguous matrix, and `count` vectors. Sizes count stored elements, and one of those holds
+// two weights in 4 bits. Each vector is then its even factors, followed by its odd ones.
+struct MatvecCall {
+  const float* vectors;
   const void* matrix;
-  float* out;
-  int64_t rows, columns;
-  int64_t stride;  // Elements from one row to the next.
+  const BFloat16* scales;  // Null for floats. As the matrix, with one for each group.
+  float* out;              // [count, the axis that is not summed]
+  int64_t count, rows, columns;
+  int64_t group;  // Along the summed axis. For floats it is all of that.
+};
+
+// A rectangle of the matrix.
+struct Tile {
+  int64_t top, bottom, left, right;
 };
 
 struct MatvecKernel {
-  void (*along_rows)(Tile tile);    // out = matrix @ vector
-  void (*down_columns)(Tile tile);  // out = vector @ matrix
+  void (*along_rows)(MatvecCall call, Tile tile);    // out = matrix @ vector, for whole rows
+  void (*down_columns)(MatvecCall call, Tile tile);  // out = vector @ matrix
+  void (*add)(float* to, const float* from, int64_t size);
 };
 
-// Each returns null for an unsupported pair of dtypes. `y` is also the dtype of `g`.
 struct Kernels {
+  // Null for an unsupported pair of dtypes. `y` is also the dtype of `g`.
   const L2NormalizeKernel* (*l2_normalize)(bool backward, Dtype x, Dtype y);
-  const MatvecKernel* (*matvec)(Dtype vector, Dtype matrix);
+  const MatvecKernel* (*matvec)(Dtype matrix, Dtype rounded);  // A float32 matrix is rounded.
 };
 
 Kernels PortableKernels();

@@ -53,6 +53,8 @@ std::optional<Dtype> DtypeOf(ffi::AnyBuffer buffer) {
     case ffi::F32: return Dtype::kFloat32;
     case ffi::BF16: return Dtype::kBFloat16;
     case ffi::F16: return Dtype::kFloat16;
+    case ffi::S8: return Dtype::kInt8;
+    case ffi::U8: return Dtype::kUint8;
     default: return std::nullopt;
   }
 }
@@ -99,34 +101,58 @@ ffi::Error Backward(ffi::ThreadPool pool, float epsilon, std::string_view instru
   return Dispatch(pool, true, x, g, *dx, epsilon, instruction_set);
 }
 
-// `matrix` is [batch, rows, columns], and `out` is [batch, bands, the axis that is not summed].
-ffi::Error MatrixTimesVector(ffi::ThreadPool pool, bool sums_along_rows,
-                             std::string_view instruction_set, ffi::AnyBuffer vector,
-                             ffi::AnyBuffer matrix, ffi::ResultBufferR3<ffi::F32> out) {
-  const auto v = vector.dimensions(), m = matrix.dimensions(), o = out->dimensions();
-  const int summed = sums_along_rows ? 2 : 1, kept = sums_along_rows ? 1 : 2;
-  if (v.size() != 2 || m.size() != 3 || matrix.element_count() == 0 || v[0] != m[0] ||
-      o[0] != m[0] || v[1] != m[summed] || o[2] != m[kept] || o[1] < 1 ||
-      (sums_along_rows && o[1] != 1)) {
-    return ffi::Error::InvalidArgument("matvec needs non-empty arrays whose shapes match");
-  }
+// One of the consecutive layers of `size` elements in an array, or null if it has no such layers.
+// The index is clamped, as a dynamic slice's is.
+const char* LayerOf(ffi::AnyBuffer stack, int64_t size, int32_t index) {
+  const int64_t total = stack.element_count();
+  if (size <= 0 || total == 0 || total % size != 0) return nullptr;
+  const int64_t start = std::clamp<int64_t>(index, 0, total / size - 1) * size;
+  return static_cast<const char*>(stack.untyped_data()) +
+         start * ffi::ByteWidth(stack.element_type());
+}
+
+// `vectors` is [batch, count, weights in a stored element, summed], and `out` [batch, count, kept].
+// `matrices` and `scales` have any shape: XLA would copy a stack to reshape it for a loop.
+ffi::Error Matvecs(ffi::ThreadPool pool, bool sums_along_rows, int64_t groups,
+                   bool rounds_to_float16, std::string_view instruction_set,
+                   ffi::BufferR4<ffi::F32> vectors, ffi::AnyBuffer matrices,
+                   ffi::BufferR0<ffi::S32> matrix_index, ffi::AnyBuffer scales,
+                   ffi::BufferR0<ffi::S32> scales_index, ffi::ResultBufferR3<ffi::F32> out) {
   const Kernels* kernels = KernelsFor(instruction_set);
   if (!kernels) return CannotRun(instruction_set);
-  const auto vector_dtype = DtypeOf(vector), matrix_dtype = DtypeOf(matrix);
+  const auto dtype = DtypeOf(matrices);
+  if (!dtype || scales.element_type() != ffi::BF16) {
+    return ffi::Error::InvalidArgument("matvec has no CPU kernel for these dtypes");
+  }
   const MatvecKernel* kernel =
-      vector_dtype && matrix_dtype ? kernels->matvec(*vector_dtype, *matrix_dtype) : nullptr;
-  if (!kernel) return ffi::Error::InvalidArgument("matvec has no CPU kernel for these dtypes");
-  const MatvecCall call = {static_cast<const char*>(vector.untyped_data()),
-                           static_cast<const char*>(matrix.untyped_data()),
-                           out->typed_data(),
-                           m[0],
-                           m[1],
-                           m[2],
-                           static_cast<int64_t>(ffi::ByteWidth(matrix.element_type()))};
+      kernels->matvec(*dtype, rounds_to_float16 ? Dtype::kFloat16 : Dtype::kBFloat16);
+  const int64_t itemsize = ffi::ByteWidth(matrices.element_type());
+  const int64_t parts = *dtype == Dtype::kUint8 ? 2 : 1;
+
+  const auto v = vectors.dimensions(), o = out->dimensions();
+  const int64_t batch = v[0], count = v[1], summed = v[3], kept = o[2];
+  const char* matrix = LayerOf(matrices, batch * summed * kept, *matrix_index.typed_data());
+  const auto* scale = reinterpret_cast<const BFloat16*>(
+      LayerOf(scales, batch * groups * kept, *scales_index.typed_data()));
+  if (!matrix || (itemsize == 1 && !scale) || groups < 1 || summed % groups != 0 ||
+      v[2] != parts || o[0] != batch || o[1] != count) {
+    return ffi::Error::InvalidArgument("matvec needs non-empty arrays whose shapes match");
+  }
+
+  const auto call_for = [&](int64_t item) {
+    return MatvecCall{vectors.typed_data() + item * count * parts * summed,
+                      matrix + item * summed * kept * itemsize,
+                      scale ? scale + item * groups * kept : nullptr,
+                      out->typed_data() + item * count * kept,
+                      count,
+                      sums_along_rows ? kept : summed,
+                      sums_along_rows ? summed : kept,
+                      summed / groups};
+  };
   if (sums_along_rows) {
-    RunAlongRows(pool, *kernel, call);
+    RunAlongRows(pool, *kernel, batch, itemsize, call_for);
   } else {
-    RunDownColumns(pool, *kernel, call, o[1]);
+    RunDownColumns(pool, *kernel, batch, itemsize, call_for);
   }
   return ffi::Error::Success();
 }
@@ -142,13 +168,18 @@ auto BindThroughX() {
 XLA_FFI_DEFINE_HANDLER(kForward, Forward, BindThroughX().Ret<ffi::AnyBuffer>());
 XLA_FFI_DEFINE_HANDLER(kBackward, Backward,
                        BindThroughX().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>());
-XLA_FFI_DEFINE_HANDLER(kMatvec, MatrixTimesVector,
+XLA_FFI_DEFINE_HANDLER(kMatvecs, Matvecs,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::ThreadPool>()
                            .Attr<bool>("sums_along_rows")
+                           .Attr<int64_t>("groups")
+                           .Attr<bool>("rounds_to_float16")
                            .Attr<std::string_view>("instruction_set")
+                           .Arg<ffi::BufferR4<ffi::F32>>()
                            .Arg<ffi::AnyBuffer>()
+                           .Arg<ffi::BufferR0<ffi::S32>>()
                            .Arg<ffi::AnyBuffer>()
+                           .Arg<ffi::BufferR0<ffi::S32>>()
                            .Ret<ffi::BufferR3<ffi::F32>>());
 
 int AddHandler(PyObject* module, const char* name, XLA_FFI_Handler* handler) {
@@ -161,7 +192,7 @@ int AddHandler(PyObject* module, const char* name, XLA_FFI_Handler* handler) {
 int FillModule(PyObject* module) {
   if (AddHandler(module, "l2_normalize_forward", kForward) ||
       AddHandler(module, "l2_normalize_backward", kBackward) ||
-      AddHandler(module, "matvec", kMatvec)) {
+      AddHandler(module, "matvecs", kMatvecs)) {
     return -1;
   }
   std::string names;

@@ -6,7 +6,10 @@ namespace {
 
 using Floats = float __attribute__((vector_size(16)));
 using Bits = uint32_t __attribute__((vector_size(16)));
+using Ints = int32_t __attribute__((vector_size(16)));
 using HalfBits = uint16_t __attribute__((vector_size(8)));
+
+constexpr int kRegisters = 16;
 
 #include "bfloat16.h"
 
@@ -41,6 +44,20 @@ inline Floats Load(const Float16* from) {
   const Bits magnitude = exponent == 0 ? subnormal : exponent == 0x7c00 ? normal + kRebias : normal;
   return (Floats)(magnitude | (half & 0x8000) << 16);
 }
+
+// Each of four bytes fills a lane, from which a shift takes it with or without its sign.
+inline Bits LoadBytes(const void* from) {
+  using Bytes = uint8_t __attribute__((vector_size(16)));
+  using Pairs = uint16_t __attribute__((vector_size(16)));
+  uint32_t word;
+  std::memcpy(&word, from, sizeof(word));
+  const Bytes b = (Bytes)Bits{word};
+  const Pairs p = (Pairs)Bytes{b[0], b[0], b[1], b[1], b[2], b[2], b[3], b[3],
+                               b[4], b[4], b[5], b[5], b[6], b[6], b[7], b[7]};
+  return (Bits)Pairs{p[0], p[0], p[1], p[1], p[2], p[2], p[3], p[3]};
+}
+inline Ints Load(const int8_t* from) { return (Ints)LoadBytes(from) >> 24; }
+inline Ints Load(const uint8_t* from) { return (Ints)(LoadBytes(from) >> 24); }
 
 inline void Store(float* to, Floats values) { std::memcpy(to, &values, sizeof(values)); }
 

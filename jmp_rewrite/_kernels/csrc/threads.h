@@ -58,45 +58,51 @@ inline void RunL2Normalize(xla::ffi::ThreadPool& pool, const L2NormalizeKernel& 
   });
 }
 
-// Contiguous arrays: `batch` matrices of `rows` by `columns`, and a half vector for each.
-struct MatvecCall {
-  const char* vector;
-  const char* matrix;
-  float* out;
-  int64_t batch, rows, columns;
-  int64_t matrix_itemsize;
+// Of a matrix. Reading them takes about as long as waking a thread.
+constexpr int64_t kTaskBytes = 1 << 17;
 
-  Tile TileAt(int64_t vector_index, int64_t matrix_index, int64_t out_index, int64_t tile_rows,
-              int64_t tile_columns) const {
-    return {vector + vector_index * sizeof(Float16), matrix + matrix_index * matrix_itemsize,
-            out + out_index, tile_rows, tile_columns, columns};
-  }
-};
-
-// `out` is [batch, rows].
-inline void RunAlongRows(xla::ffi::ThreadPool& pool, const MatvecKernel& kernel,
-                         const MatvecCall& call) {
-  const int64_t step = kMatvecRows * CeilDiv(kTaskElements, kMatvecRows * call.columns);
-  const int64_t bands = CeilDiv(call.rows, step);
-  ParallelFor(pool, call.batch * bands, [&](int64_t task) {
-    const int64_t item = task / bands, row = task % bands * step, first = item * call.rows + row;
-    kernel.along_rows(call.TileAt(item * call.columns, first * call.columns, first,
-                                  std::min(step, call.rows - row), call.columns));
+// `call_for(item)` describes each of a batch of products of one shape.
+template <typename CallFor>
+void RunAlongRows(xla::ffi::ThreadPool& pool, const MatvecKernel& kernel, int64_t batch,
+                  int64_t itemsize, const CallFor& call_for) {
+  const int64_t rows = call_for(0).rows, columns = call_for(0).columns;
+  const int64_t height = kMatvecRows * CeilDiv(kTaskBytes, kMatvecRows * columns * itemsize);
+  const int64_t bands = CeilDiv(rows, height);
+  ParallelFor(pool, batch * bands, [&](int64_t task) {
+    const int64_t top = task % bands * height;
+    kernel.along_rows(call_for(task / bands), {top, std::min(top + height, rows), 0, columns});
   });
 }
 
-// `out` is [batch, bands, columns]: the sum over each band of rows, which the caller adds up.
-inline void RunDownColumns(xla::ffi::ThreadPool& pool, const MatvecKernel& kernel,
-                           const MatvecCall& call, int64_t bands) {
-  constexpr int64_t kColumns = 4096;  // Their sums stay in the L1 cache.
-  const int64_t step = CeilDiv(call.rows, bands), strips = CeilDiv(call.columns, kColumns);
-  ParallelFor(pool, call.batch * bands * strips, [&](int64_t task) {
-    const int64_t band = task / strips, column = task % strips * kColumns;
-    const int64_t row = std::min(band % bands * step, call.rows);
-    const int64_t first = band / bands * call.rows + row;
-    kernel.down_columns(call.TileAt(first, first * call.columns + column,
-                                    band * call.columns + column, std::min(step, call.rows - row),
-                                    std::min(kColumns, call.columns - column)));
+// Each band of rows has sums of its own. The thread that ends a strip of columns adds them up, in
+// an order that does not depend on the threads.
+template <typename CallFor>
+void RunDownColumns(xla::ffi::ThreadPool& pool, const MatvecKernel& kernel, int64_t batch,
+                    int64_t itemsize, const CallFor& call_for) {
+  constexpr int64_t kWidest = 4096;  // One vector's sums stay in the L1 cache.
+  constexpr int64_t kMostBands = 16, kBandRows = 128;
+  const int64_t count = call_for(0).count, rows = call_for(0).rows, columns = call_for(0).columns;
+  const int64_t strips = CeilDiv(columns, kWidest);
+  const int64_t width = kCacheLine * CeilDiv(columns, kCacheLine * strips);
+  const int64_t least = std::max(CeilDiv(kTaskBytes, width * itemsize), CeilDiv(rows, kMostBands));
+  const int64_t height = kBandRows * CeilDiv(least, kBandRows), bands = CeilDiv(rows, height);
+
+  const int64_t size = count * columns;
+  const std::unique_ptr<float[]> later_bands(new float[batch * (bands - 1) * size]);
+  std::vector<std::atomic<int64_t>> finished(batch * strips);
+  ParallelFor(pool, batch * strips * bands, [&](int64_t task) {
+    const int64_t strip = task / bands, item = strip / strips, band = task % bands;
+    const int64_t top = band * height, left = std::min(strip % strips * width, columns);
+    const Tile tile = {top, std::min(top + height, rows), left, std::min(left + width, columns)};
+    MatvecCall call = call_for(item);
+    float* const out = call.out;
+    float* const later = later_bands.get() + item * (bands - 1) * size;
+    if (band > 0) call.out = later + (band - 1) * size;
+    kernel.down_columns(call, tile);
+    if (++finished[strip] < bands) return;
+    for (int64_t i = 0; i < (bands - 1) * count; ++i) {
+      kernel.add(out + i % count * columns + left, later + i * columns + left, tile.right - left);
+    }
   });
 }
 

@@ -22,7 +22,7 @@ ALWAYS_INLINE Floats KeepFirst(int64_t count, Floats values) {
 
 // With less than a vector of `room`, these two go through a padded copy.
 template <typename T>
-ALWAYS_INLINE Floats LoadWithin(const T* from, int64_t room) {
+ALWAYS_INLINE auto LoadWithin(const T* from, int64_t room) {
   if (__builtin_expect(room >= kLanes, true)) return Load(from);
   T padded[kLanes] = {};
   std::memcpy(padded, from, room * sizeof(T));
@@ -42,4 +42,11 @@ template <typename T>
 ALWAYS_INLINE void Prefetch(const T* array, int64_t index) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(array) + index * sizeof(T);
   __builtin_prefetch(reinterpret_cast<const void*>(address));
+}
+
+// For what is read later than the L1 cache would keep it.
+template <typename T>
+ALWAYS_INLINE void PrefetchToL2(const T* array, int64_t index) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(array) + index * sizeof(T);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }

@@ -13,10 +13,10 @@ from jax.sharding import PartitionSpec as P
 
 import jmp_rewrite as amp
 from jmp_rewrite._compat.stablehlo import CPU_MULTIPLIES_BFLOAT16
-from jmp_rewrite._kernels import cpu_extension, cpu_forms
+from jmp_rewrite._kernels import cpu_extension, product_forms
 
 needs_kernel = pytest.mark.skipif(not cpu_extension.available(), reason="it is not built")
-W, ROW, ROWS = normal(0, 256, 320, scale=0.06), normal(1, 1, 256), normal(2, 8, 256)
+W, ROW, ROWS = normal(0, 256, 320, scale=0.06), normal(1, 1, 256), normal(2, 9, 256)
 
 
 def half(fun, dtype="bfloat16"):
@@ -32,7 +32,7 @@ def compiled(fun, *args):
 
 
 def kernel_calls(fun, *args):
-    return compiled(fun, *args).as_text().count('custom_call_target="jmp_rewrite_matvec"')
+    return compiled(fun, *args).as_text().count('custom_call_target="jmp_rewrite_matvecs"')
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def unmarked(monkeypatch):
 
     def call(fun):
         with monkeypatch.context() as patch:
-            patch.setattr(cpu_forms, "marked", lambda primitive, result, operands: result)
+            patch.setattr(product_forms, "marked", lambda primitive, result, *_: result)
             jax.clear_caches()
             result = fun()
         jax.clear_caches()
@@ -76,7 +76,7 @@ def random_product(rng, rows):
 @pytest.mark.parametrize("seed", range(36))
 def test_random_products_keep_their_roundings(seed):
     rng, dtype = np.random.default_rng(seed), jnp.dtype(HALVES[seed % 4 == 3])
-    fun, arrays, spec = random_product(rng, rows=(1, 1, 9)[seed % 3])
+    fun, arrays, spec = random_product(rng, rows=(1, 3, 9)[seed % 3])
     rounded = [x.astype(dtype) for x in arrays]
     expected = np.einsum(spec, *(x.astype(float) for x in rounded), optimize=True)
     given = rounded if rng.random() < 0.5 else arrays
@@ -92,13 +92,92 @@ def test_random_products_keep_their_roundings(seed):
         (lambda w, x: x @ w, ROW[None]),
         (lambda w, x: x @ w, ROW[0]),
         (lambda w, x: w.T @ x.T, ROW),
+        (lambda w, x: w.T @ x.T, ROWS[:8]),
+        (lambda w, x: x @ w, ROWS[:4].reshape(2, 2, 256)),
         (lambda w, x: jax.nn.relu(x @ w) @ w.T, ROW),
     ],
 )
-def test_one_row_reads_the_matrix_where_it_lies(fun, x, stored):
+def test_few_rows_read_the_matrix_where_it_lies(fun, x, stored):
     args = W.astype(stored), x
     assert kernel_calls(half(fun), *args) == len(products(half(fun), *args)) > 0
     assert compiled(half(fun), *args).memory_analysis().temp_size_in_bytes < W.size
+
+
+@needs_kernel
+@pytest.mark.filterwarnings("ignore:autocast rewrote none")
+def test_half_code_runs_the_kernel():
+    fun, args = lambda w, x: jnp.tanh(x @ w), (jnp.bfloat16(W), jnp.bfloat16(ROW))
+    assert kernel_calls(amp.autocast(fun, dtype="bfloat16"), *args) == 1
+    assert error(jax.jit(amp.autocast(fun, dtype="bfloat16"))(*args), fun(W, ROW)) < 1e-2
+
+
+def layer(x, w):
+    return x + jnp.tanh(x @ w) @ w.T, None
+
+
+def scanned(layer, **options):
+    return lambda stack, x: lax.scan(layer, x, stack, **options)[0]
+
+
+def indexed(stack, x):
+    """Two of its indices are out of range."""
+    step = lambda i, x: jax.jit(layer)(x, lax.dynamic_index_in_dim(stack, i, 0, False))[0]
+    return lax.fori_loop(0, len(stack) + 2, step, x)
+
+
+def in_pairs(stack, x):
+    step = lambda x, pair: (x + jnp.tanh(x @ pair[1]) @ pair[0].T, None)
+    return lax.scan(step, x, stack.reshape(2, 2, *W.shape))[0]
+
+
+STACK = normal(3, 4, *W.shape, scale=0.03)
+STACK_READERS = {
+    "scan": scanned(layer),
+    "reversed and unrolled": scanned(layer, reverse=True, unroll=2),
+    "calls": scanned(jax.checkpoint(jax.jit(layer))),
+    "fori_loop": indexed,
+    "slices of slices": in_pairs,
+    "a static index": lambda stack, x: layer(x, stack[2])[0],
+}
+
+
+@needs_kernel
+@pytest.mark.parametrize(
+    ("fun", "stored", "dtype"),
+    [(name, "bfloat16", "bfloat16") for name in STACK_READERS]
+    + [("calls", "float32", "bfloat16"), ("scan", "float16", "float16")],
+)
+def test_a_stack_is_read_in_place(fun, stored, dtype):
+    fun, stack = STACK_READERS[fun], STACK.astype(stored)
+    program = compiled(half(fun, dtype), stack, ROWS[:2])
+    assert program.memory_analysis().temp_size_in_bytes < W.size
+    assert error(program(stack, ROWS[:2]), fun(STACK, ROWS[:2])) < TOLERANCE[dtype]
+
+
+@needs_kernel
+@pytest.mark.filterwarnings("ignore:autocast rewrote none")
+def test_half_code_reads_a_stack_in_place():
+    fun, args = STACK_READERS["calls"], (jnp.bfloat16(STACK), jnp.bfloat16(ROW))
+    program = compiled(amp.autocast(fun, dtype="bfloat16"), *args)
+    assert program.memory_analysis().temp_size_in_bytes < W.size
+    assert error(program(*args), fun(STACK, ROW)) < TOLERANCE["bfloat16"]
+
+
+@pytest.mark.parametrize(
+    "part",
+    [lambda s: s[1, :, 32:], lambda s: s[1:3].reshape(512, 320), lambda s: s[::2].reshape(512, -1)],
+    ids=["columns", "two layers", "strided"],
+)
+def test_other_parts_of_a_stack_are_right(part):
+    fun, stack = lambda stack, x: x[:, : len(part(stack))] @ part(stack), jnp.bfloat16(STACK)
+    x = jnp.bfloat16(normal(0, 1, 512))
+    assert error(as_planned(half(fun))(stack, x), fun(jnp.float32(stack), jnp.float32(x))) < 1e-6
+
+
+def test_a_stack_of_few_rows_can_be_differentiated():
+    loss = lambda stack, x: STACK_READERS["calls"](stack, x).sum()
+    actual, expected = (jax.jit(jax.grad(fun))(STACK, ROW) for fun in (half(loss), loss))
+    assert error(actual, expected) < TOLERANCE["bfloat16"]
 
 
 def test_without_the_extension_one_row_is_a_sum(monkeypatch):
@@ -106,7 +185,7 @@ def test_without_the_extension_one_row_is_a_sum(monkeypatch):
     fun = half(lambda w, x: x @ w)
     text = compiled(fun, W, ROW).as_text()
     assert (
-        "matvec" not in re.findall(r'custom_call_target="\w+_(\w+)"', text) and " dot(" not in text
+        "matvecs" not in re.findall(r'custom_call_target="\w+_(\w+)"', text) and " dot(" not in text
     )
     assert error(as_planned(fun)(W, ROW), fun(W, ROW)) < 1e-6
 
@@ -166,7 +245,7 @@ def test_other_platforms_get_the_same_program(platform, unmarked):
         traced = [jax.jit(step).trace(W, x) for step in steps for x in (ROW, ROWS)]
         return [t.lower(lowering_platforms=(platform,)).as_text() for t in traced]
 
-    assert cpu_forms.cpu_form_p in [eqn.primitive for eqn in equations(half(model), W, ROW)]
+    assert product_forms.product_form_p in [eqn.primitive for eqn in equations(half(model), W, ROW)]
     assert programs() == unmarked(programs)
 
 
@@ -175,7 +254,7 @@ def test_reports_and_an_enclosing_autocast_see_no_mark(unmarked):
         nested = half(jax.grad(half(model)))
         ops = [eqn.primitive.name for eqn in equations(nested, W, ROW)]
         report = amp.explain(jax.grad(half(model)))(W, ROW)
-        return str(report), [name for name in ops if name != "cpu_form"]
+        return str(report), [name for name in ops if name != "product_form"]
 
     assert seen() == unmarked(seen)
 
