@@ -81,7 +81,12 @@ def quantize_inputs(
             )
         total = sum(x.size for x in arrays.values() if _has_values(x))
         with tqdm(
-            desc="quantizing", total=total, unit=" weights", unit_scale=True, disable=not total
+            desc="quantizing",
+            total=total,
+            unit=" weights",
+            unit_scale=True,
+            disable=not total,
+            leave=None,  # Inside a caller's own bar, it is cleared when done.
         ) as bar:
             new = {
                 id(x): _quantized.quantize(x, chosen[id(x)], n, bar.update)
