@@ -1,117 +1,151 @@
-"""The fine-tuning example, offline, on a tiny Llama that these tests write."""
+"""The fine-tuning example from its command line, offline, on a tiny Llama."""
 
-import json
 import re
+import shutil
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+import orbax.checkpoint as ocp
 import pytest
 from helpers import error
 from safetensors.numpy import save_file
+from tiny_llama import WORDS, edit_json, read_tensors, reference_logits, write_model
 
+import jmp_rewrite as amp
 from benchmarks import half_weights
-from jmp_rewrite.examples import finetune, llama
+from jmp_rewrite.examples import finetune, loading
+from jmp_rewrite.examples.checkpoints import Checkpoints
 
-WORDS = ["?", "one", "two", "three", "four", "five", "six", "seven"]
-LAYERS, WIDTH, HEADS, KEY_HEADS, HIDDEN = 2, 32, 4, 2, 48
-SIZE = WIDTH // HEADS
-
-
-def write_model(folder, dtype=jnp.bfloat16, **settings):
-    """Writes a model as the hub has them, and returns its arrays."""
-    config = dict(model_type="llama", hidden_size=WIDTH, num_hidden_layers=LAYERS, rope_theta=100)
-    config |= (
-        dict(num_attention_heads=HEADS, rms_norm_eps=1e-5, tie_word_embeddings=True) | settings
-    )
-    layer = dict.fromkeys(["input_layernorm", "post_attention_layernorm"], (WIDTH,))
-    layer |= {f"self_attn.{name}_proj": (WIDTH, WIDTH) for name in "qo"}
-    layer |= {f"self_attn.{name}_proj": (KEY_HEADS * SIZE, WIDTH) for name in "kv"}
-    layer |= {f"mlp.{name}_proj": (HIDDEN, WIDTH) for name in ("gate", "up")}
-    layer["mlp.down_proj"] = WIDTH, HIDDEN
-    shapes = {f"model.layers.{i}.{name}": s for i in range(LAYERS) for name, s in layer.items()}
-    shapes |= {"model.embed_tokens": (len(WORDS), WIDTH), "model.norm": (WIDTH,)}
-    if not config["tie_word_embeddings"]:
-        shapes["lm_head"] = len(WORDS), WIDTH
-    rng = np.random.default_rng(0)
-    arrays = {name: rng.normal(len(s) == 1, 0.2, s).astype(dtype) for name, s in shapes.items()}
-    tokenizer = dict(version="1.0", added_tokens=[], pre_tokenizer=dict(type="Whitespace"))
-    vocabulary = {word: i for i, word in enumerate(WORDS)}
-    tokenizer["model"] = dict(type="WordLevel", vocab=vocabulary, unk_token="?")
-    folder.mkdir(exist_ok=True)
-    save_file({f"{name}.weight": x for name, x in arrays.items()}, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(config))
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    return arrays
+FLAGS = "--model=model --text=text --length=8 --learning-rate=1e-2 --prompt=two --new-tokens=6"
+slow = lambda value: pytest.param(value, marks=pytest.mark.slow)
 
 
-def reference_logits(arrays, tokens):
-    """The published architecture, a head at a time, with rotations as complex products."""
-    norm = lambda x, name: x / np.sqrt(np.mean(x**2, -1, keepdims=True) + 1e-5) * arrays[name]
-    turns = np.exp(1j * np.outer(range(len(tokens)), 100 ** -np.arange(0, 1, 2 / SIZE)))
-    rotate = lambda x: (x[:, : SIZE // 2] + 1j * x[:, SIZE // 2 :]) * turns
-    x = arrays["model.embed_tokens"][tokens]
-    for i in range(LAYERS):
-        dense = lambda x, name, i=i: x @ arrays[f"model.layers.{i}.{name}_proj"].T
-        h = norm(x, f"model.layers.{i}.input_layernorm")
-        q, k, v = (dense(h, f"self_attn.{name}").reshape(len(x), -1, SIZE) for name in "qkv")
-        heads = []
-        for head in range(HEADS):
-            group = head * KEY_HEADS // HEADS
-            scores = (rotate(q[:, head]) @ rotate(k[:, group]).conj().T).real / SIZE**0.5
-            weights = np.tril(np.exp(scores))
-            heads.append(weights / weights.sum(1, keepdims=True) @ v[:, group])
-        x = x + dense(np.hstack(heads), "self_attn.o")
-        h = norm(x, f"model.layers.{i}.post_attention_layernorm")
-        gate = dense(h, "mlp.gate")
-        x = x + dense(gate / (1 + np.exp(-gate)) * dense(h, "mlp.up"), "mlp.down")
-    return norm(x, "model.norm") @ arrays["lm_head"].T
-
-
-def test_the_model_is_the_published_architecture_with_and_without_a_cache(tmp_path):
-    arrays = write_model(tmp_path, np.float32, tie_word_embeddings=False)
-    model, params, _ = llama.load(str(tmp_path))
-    tokens = np.array([[1, 5, 2, 2, 7, 3]])
-    expected = reference_logits(arrays, tokens[0])
-
-    @jax.jit
-    def both_ways(params):
-        cache = 2 * (jnp.zeros(model.cache_shape(params, 8)),)
-        _, cache = model.decode(params, cache, tokens[:, :5], 0)
-        whole = model.logits(params, model.layers(params, params["table"][tokens])[0])
-        return whole[0], model.decode(params, cache, tokens[:, 5:], 5)[0][0]
-
-    assert error(both_ways(params), (expected, expected[-1])) < 1e-5
-
-
-@pytest.fixture
-def flags(tmp_path):
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     write_model(tmp_path / "model")
     (tmp_path / "text").write_text(" ".join(WORDS[1:] * 40))
-    options = dict(model=tmp_path / "model", text=tmp_path / "text", checkpoints=tmp_path / "run")
-    options |= {"length": 8, "learning-rate": 1e-2, "prompt": "two three", "new-tokens": 6}
-    return [f"--{name}={value}" for name, value in options.items()]
+
+
+def run(flags):
+    finetune.main(f"{FLAGS} {flags}".split())
+
+
+def prepare(flags=""):
+    args = finetune.make_parser().parse_args(f"{FLAGS} {flags}".split())
+    return *finetune.prepare(args), args
+
+
+def train(flags):
+    source, rows, _, checkpoints, args = prepare(flags)
+    return finetune.fine_tune(source, rows, checkpoints, args)[0]
+
+
+def refusal(flags, capsys):
+    with pytest.raises(SystemExit):
+        run(flags)
+    return capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        "",
+        "--lora=8 --bits=4",
+        slow("--lora=8 --bits=8 --memory-budget=0"),
+        slow("--lora=8 --accumulate=2"),
+        slow("--accumulate=2 --memory-budget=0"),
+        slow("--dtype=float32"),
+        slow("--lora=8 --dtype=float32"),
+    ],
+)
+def test_it_learns_resumes_exports_and_generates(way, tmp_path, capsys):
+    train(f"{way} --steps=7")
+    run(f"{way} --steps=150 --save-every=150 --export=tuned")
+    output = capsys.readouterr().out
+    before, stopped, resumed, after = map(float, re.findall(r"Test loss at step \d+: (.*)", output))
+    assert before > stopped == resumed and after < 0.1 * before
+    assert output.endswith("two three four five six seven one\n")
+    assert [path.name for path in (tmp_path / "finetuned").iterdir()] == ["150"]
+
+    tensors, rows = read_tensors(tmp_path / "tuned"), prepare(way)[1].test
+    logits = np.stack([reference_logits(tensors, row[:-1]) for row in rows])
+    exported = optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, 1:]).mean()
+    assert exported == pytest.approx(after, rel=0.02, abs=1e-4)
+
+    uninterrupted = train(f"{way} --steps=150 --save-every=150 --checkpoints=again")
+    saved = Checkpoints(tmp_path / "finetuned").restore(jax.eval_shape(lambda: uninterrupted))
+    jax.tree.map(np.testing.assert_array_equal, saved, uninterrupted)
+    assert (list(saved.params) == ["adapters"]) == ("--lora" in way)
 
 
 @pytest.mark.slow
-def test_it_learns_saves_and_generates(flags, tmp_path, capsys):
-    finetune.main([*flags, "--steps=30"])
-    output = capsys.readouterr()
-    before, after = map(float, re.findall(r"Test loss at step \d+: (.*)", output.out))
-    assert before > 2 and after < 0.1
-    assert output.out.endswith("two three four five six seven one two\n")
-    assert "30/30" in output.err
-    assert [path.name for path in (tmp_path / "run").iterdir()] == ["30"]
+def test_accumulated_batches_are_one_large_batch():
+    flags = "--dtype=float32 --steps=3"
+    small = train(f"{flags} --batch-size=1 --accumulate=4")
+    assert error(small.params, train(f"{flags} --batch-size=4 --checkpoints=b").params) < 1e-4
+
+
+@pytest.mark.parametrize("dtype", [np.float32, slow(np.float16)])
+def test_full_training_starts_from_more_bits_than_bfloat16_has(tmp_path, dtype):
+    write_model(tmp_path / "model", dtype)
+    source, _, _, checkpoints, args = prepare()
+    state, _ = finetune.initial_state(source, finetune.make_optimizer(args), checkpoints, args)
+    assert state.params["table"].dtype == jnp.bfloat16
+    weights = jax.jit(amp.master_weights)(*state)
+    assert error(weights, loading.load(source, source.config.shapes)) < 2**-16
 
 
 @pytest.mark.slow
-def test_a_resumed_run_is_the_same_as_one_long_run(flags, tmp_path, monkeypatch, capsys):
-    trained = []
-    monkeypatch.setattr(finetune, "generate", lambda _, params, *a: trained.append(params) or [])
-    for more in (["--steps=3"], ["--steps=6"], ["--steps=6", f"--checkpoints={tmp_path / 'b'}"]):
-        finetune.main(flags + more)
-    assert capsys.readouterr().out.count("Resuming from step 3") == 1
-    assert error(trained[0], trained[2]) > 0 and error(trained[1], trained[2]) == 0
+def test_a_step_that_is_not_finite_is_not_saved(tmp_path):
+    tensors = read_tensors(tmp_path / "model")
+    tensors["model.norm.weight"] = tensors["model.norm.weight"] * jnp.bfloat16(np.inf)
+    save_file(tensors, tmp_path / "model/model.safetensors")
+    with pytest.raises(SystemExit, match="Step 1 is not finite"):
+        run("--steps=1")
+    assert not any((tmp_path / "finetuned").iterdir())
+
+
+def test_generation_stops_at_an_end_token(tmp_path):
+    tensors = read_tensors(tmp_path / "model")
+    first = int(reference_logits(tensors, [2])[-1].argmax())
+    edit_json(tmp_path / "model/config.json", eos_token_id=[0, first])
+    source, _, prompt, _, args = prepare("--dtype=float32")
+    assert finetune.generate(source, loading.load(source, source.config.shapes), prompt, args) == [
+        2
+    ]
+
+
+@pytest.mark.parametrize(
+    "change",
+    ["--model=other", "--text=other.txt", "--lora=8", "--bits=8", "--length=4", "--batch-size=1"],
+)
+def test_another_run_does_not_resume_this_one(change, tmp_path, capsys):
+    write_model(tmp_path / "other", seed=1)
+    (tmp_path / "other.txt").write_text(" ".join(WORDS[2:] * 40))
+    prepare("--lora=4 --bits=4")[3].save(1, dict(x=np.ones(1)))
+    message = refusal(f"--lora=4 --bits=4 {change}", capsys)
+    assert f"has another {change.partition('=')[0]}" in message and "--checkpoints" in message
+
+
+def test_a_run_resumes_from_moved_files_and_at_another_rate(tmp_path):
+    prepare()[3].save(3, dict(x=np.ones(1)))
+    shutil.move(tmp_path / "model", tmp_path / "moved")
+    assert prepare("--model=moved --learning-rate=1 --memory-budget=0")[3].step == 3
+
+
+def test_a_checkpoint_without_settings_opens_with_a_warning(tmp_path):
+    with ocp.CheckpointManager(tmp_path / "finetuned") as manager:
+        manager.save(5, args=ocp.args.StandardSave(dict(x=jnp.arange(3))))
+    with pytest.warns(UserWarning, match="does not record"):
+        checkpoints = prepare()[3]
+    assert checkpoints.restore(dict(x=jax.ShapeDtypeStruct([3], "int32")))["x"].tolist() == [
+        0,
+        1,
+        2,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -120,33 +154,25 @@ def test_a_resumed_run_is_the_same_as_one_long_run(flags, tmp_path, monkeypatch,
         ("--steps=0", "--steps: must be more than 0"),
         ("--learning-rate=nan", "--learning-rate: must be more than 0"),
         ("--memory-budget=2", "share from 0 to 1"),
+        ("--memory-budget=0 --dtype=float32", "nothing in float32"),
+        ("--bits=4", "--bits needs --lora"),
         ("--length=100", "shorter --length"),
+        ("--new-tokens=2048", "context is 2,048 tokens"),
         ("--text=no/such/file", "No such file"),
         ("--prompt=", "--prompt needs"),
         ("--model=.", "has no config.json"),
+        ("--export=model", "is not empty"),
+        ("--export=text", "File exists"),
     ],
 )
-def test_bad_flags_are_refused_before_training(flags, flag, message, capsys):
-    with pytest.raises(SystemExit):
-        finetune.main([*flags, flag])
-    assert message in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    "setting", [dict(model_type="gpt2"), dict(rope_scaling=dict(rope_type="llama3"))]
-)
-def test_another_architecture_is_refused(tmp_path, setting):
-    write_model(tmp_path, **setting)
-    with pytest.raises(ValueError, match=r"this one has '(gpt2|llama3)'"):
-        llama.load(str(tmp_path))
+def test_bad_flags_are_refused_before_training(flag, message, capsys):
+    assert message in refusal(flag, capsys)
 
 
 @pytest.mark.slow
 def test_the_benchmark_reports_every_variant(tmp_path, monkeypatch, capsys):
-    write_model(tmp_path)
     monkeypatch.setattr(half_weights, "SEEDS", 1)
-    flags = ["--layers=1", "--steps=10", "--scratch-steps=0", f"--plot={tmp_path / 'a.png'}"]
-    half_weights.main([f"--model={tmp_path}", *flags])
+    half_weights.main(["--steps=10", "--plot=a.png"])
     losses = [float(row.split("|")[-2]) for row in capsys.readouterr().out.splitlines()[2:]]
     assert len(losses) == len(half_weights.COLORS) and np.ptp(losses) < 0.5
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
