@@ -67,11 +67,13 @@ class Visit(NamedTuple):
     @property
     def is_rewritten(self) -> bool:
         """Whether its half values are the rewrite's, and not the function's own."""
-        as_written = (Reason.OWN_CAST, Reason.NOT_FLOAT32, Reason.MIXED_TYPES)
-        as_written += (Reason.ALREADY_HALF, Reason.OTHER_HALF)
-        return bool(self.node.note) and not self.node.kept and self.note.reason not in as_written
+        return bool(self.node.note) and not self.node.kept and self.note.reason not in _AS_WRITTEN
 
 
+_AS_WRITTEN = (
+    *(Reason.OWN_CAST, Reason.NOT_FLOAT32, Reason.MIXED_TYPES),
+    *(Reason.ALREADY_HALF, Reason.OTHER_HALF),
+)
 _NOWHERE = Site("", "", 0, False, None, None, None)
 
 
