@@ -1,15 +1,15 @@
 """`quantize_inputs`: stores in 8 or 4 bits the weights that only half products read."""
 
+import contextlib
 import fnmatch
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax.tree_util import GetAttrKey, KeyPath
 from jax.typing import DTypeLike
-from tqdm.auto import tqdm
 
 from jmp_rewrite import _boundary, _quantized, _switches
 from jmp_rewrite._autocast import Autocast
@@ -80,17 +80,9 @@ def quantize_inputs(
                 given.warned,
             )
         total = sum(x.size for x in arrays.values() if _has_values(x))
-        with tqdm(
-            desc="quantizing",
-            total=total,
-            unit=" weights",
-            unit_scale=True,
-            disable=not total,
-            leave=None,  # Inside a caller's own bar, it is cleared when done.
-        ) as bar:
+        with _progress(total) as advance:
             new = {
-                id(x): _quantized.quantize(x, chosen[id(x)], n, bar.update)
-                for n, x in arrays.items()
+                id(x): _quantized.quantize(x, chosen[id(x)], n, advance) for n, x in arrays.items()
             }
         replaced = call.with_leaves(new)
         return tuple(
@@ -163,6 +155,19 @@ def _positions(argnums: int | Sequence[int], count: int) -> list[int]:
             "Pass the weights by position."
         )
     return [i % count for i in given]
+
+
+@contextlib.contextmanager
+def _progress(total: int) -> Iterator[Callable[[int], object]]:
+    """A function that advances a bar. Shapes and tracers show none, and so need no tqdm."""
+    if not total:
+        yield lambda count: None
+        return
+    from tqdm.auto import tqdm
+
+    # With `leave=None`, a bar inside a caller's own is cleared when done.
+    with tqdm(desc="quantizing", total=total, unit=" weights", unit_scale=True, leave=None) as bar:
+        yield bar.update
 
 
 def _has_values(x: Any) -> bool:
