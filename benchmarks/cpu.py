@@ -9,16 +9,14 @@ import argparse
 import importlib.util
 import statistics
 import time
-from collections.abc import Callable
 
 import jax
 
-from benchmarks import steps
+from benchmarks import jax_runs, steps, timing
 from benchmarks.models import GPT, MLP, DenseNet, Llama, Model, ResNet, RevNet, UNet
 from benchmarks.models.variations import Experts, LoRA
+from benchmarks.timing import Run
 from jmp_rewrite._devices import cpu_has_bfloat16_units
-
-Run = Callable[[], object]
 
 _TEXT = dict(batch_size=2, length=1024, layers=2, vocabulary=8192)
 _IMAGES = dict(batch_size=8, image_size=64)
@@ -45,25 +43,22 @@ COLUMNS = {
 def jax_run(model: Model, mode: str, variant: str) -> Run:
     step = steps.build(model, mode, variant)
     compiled, args = jax.jit(step.run), jax.device_put((step.init(model.init()), model.batch()))
-    return lambda: jax.block_until_ready(compiled(*args))
+    return jax_runs.runner(compiled, *args, has_state=False)
 
 
 def runs_of(model: Model, mode: str) -> dict[str, Run]:
     variants = [v for v in steps.VARIANTS if v == "float32" or v in COLUMNS]
     runs = {v: jax_run(model, mode, v) for v in variants if steps.applies(model, mode, v)}
-    if type(model) in (GPT, MLP, ResNet) and importlib.util.find_spec("torch"):
+    if type(model) in (GPT, Llama, MLP, ResNet) and importlib.util.find_spec("torch"):
         from benchmarks import torch_models
 
-        run = torch_models.runner(model, mode, "cpu")
-        runs["torch-bf16"] = lambda: run(1)
+        runs["torch-bf16"] = torch_models.runner(model, mode, "cpu")
     return runs
 
 
 def seconds(run: Run) -> float:
     time.sleep(0.2)  # XLA frees the last step's temporaries late, and PyTorch's threads still spin.
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
+    return timing.timed(run, 1)
 
 
 def row(model: Model, mode: str, rounds: int) -> list[str]:

@@ -1,4 +1,4 @@
-"""Runs the GPU tests and the headline benchmarks within ten minutes.
+"""Runs the GPU tests, and races whole steps against their alternatives, within ten minutes.
 
     python -m benchmarks.gpu
 
@@ -29,53 +29,38 @@ BUDGET_SECONDS = 570  # Leaves half a minute of the ten for starting and stoppin
 class Stage:
     name: str
     share: float  # Of the budget, relative to the other stages' shares.
-    command: str  # Python's arguments. "{output}" is the folder for results.
+    command: str  # Python's arguments. "{output}" is the results' folder, "{seconds}" its time.
     rehearsal: str = ""  # More arguments, which make it small enough for a CPU.
     needs: tuple[str, ...] = ()  # It is skipped without these packages.
 
 
+_IN_PARALLEL = " -n auto --maxprocesses 8" if importlib.util.find_spec("xdist") else ""
 # To add a stage, add a row here and in docs/gpu.md.
 STAGES = [
     Stage(
         "tests",
-        share=3,
-        command="-m pytest -m gpu -v --tb=short -p no:cacheprovider",
+        share=18,
+        command="-m pytest -m gpu -v --tb=short -p no:cacheprovider" + _IN_PARALLEL,
         rehearsal="--rehearse",
     ),
     Stage(
         "example",
-        share=0.5,
+        share=5,
         command="-m jmp_rewrite.examples.train",
         rehearsal="--steps 5 --text-steps 5",
         needs=("matplotlib", "sklearn", "tqdm"),
     ),
     Stage(
         "l2_normalize",
-        share=1,
+        share=7,
         command="-m benchmarks.l2_normalize --no-torch --rounds 7",
         rehearsal="--shapes 64x1024",
     ),
     Stage(
-        "step_cost",
-        share=3.5,
-        command="-m benchmarks.step_cost --method run --models gpt gpt-4k resnet50 --modes train "
-        "--variants torch-bf16 float32 by-hand by-hand-kernel autocast-bf16 autocast-f16 "
-        "--output {output}/step_cost.json",
-        rehearsal="--tiny --models gpt --seconds 0.01",
-    ),
-    Stage(
-        "float8",
-        share=1,
-        command="-m benchmarks.step_cost --method run --models gpt-wide --modes train "
-        "--variants by-hand autocast-bf16 autocast-fp8 --output {output}/float8.json",
-        rehearsal="--tiny --seconds 0.01",
-    ),
-    Stage(
-        "decode",
-        share=1,
-        command="-m benchmarks.step_cost --method run --models gpt --modes decode "
-        "--variants float32 by-hand autocast-bf16 --output {output}/decode.json",
-        rehearsal="--tiny --seconds 0.01",
+        "race",
+        share=70,
+        command="-m benchmarks.race --seconds {seconds} --output {output}/race.json",
+        rehearsal="--tiny",
     ),
 ]
 
@@ -102,7 +87,8 @@ def run_stage(stage: Stage, output: Path, seconds: float, rehearse: bool) -> str
     if seconds <= 0:
         return "out of time"
     words = shlex.split(stage.command) + shlex.split(stage.rehearsal if rehearse else "")
-    arguments = [word.replace("{output}", str(output)) for word in words]
+    spare = min(10, seconds / 10)  # For a stage that keeps its own time to start and to stop in.
+    arguments = [word.format(output=output, seconds=f"{seconds - spare:.1f}") for word in words]
     with (output / "log.txt").open("a", encoding="utf-8") as log:
         print(f"\n== {stage.name}: python {shlex.join(arguments)}", file=log, flush=True)
         process = subprocess.Popen(
@@ -177,7 +163,12 @@ def main(argv: list[str] | None = None) -> None:
         )
     print(f"JAX {machine['jax']} on {machine['device']}. Results go to {args.output}.")
     stages = [stage for stage in STAGES if stage.name in args.stages]
-    if not run(stages, args.output.resolve(), start + args.seconds, machine, args.rehearse):
+    table = args.output / "race.md"
+    table.unlink(missing_ok=True)
+    succeeded = run(stages, args.output.resolve(), start + args.seconds, machine, args.rehearse)
+    if table.exists():
+        print(f"\n{table.read_text('utf-8')}", flush=True)
+    if not succeeded:
         sys.exit(f"Not every stage passed. See {args.output / 'log.txt'}.")
 
 

@@ -1,20 +1,21 @@
-"""The results of `step_cost`, as a table, JSON and a chart."""
+"""The results of `race` and `step_cost`, as a table, JSON and a chart."""
 
 import dataclasses
 import json
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TypedDict
 
 BASELINE = "by-hand"
-# A figure's heading, and the unit it is printed in.
+# A figure's heading, the unit that it is printed in, and its decimals.
 METRICS = {
-    "examples_per_second": ("examples/s", 1),
-    "peak_bytes": ("peak MiB", 2**20),
-    "temp_bytes": ("temp MiB", 2**20),
-    "moved_bytes": ("moved MiB", 2**20),
+    "seconds": ("ms a step", 1e-3, 2),
+    "peak_bytes": ("peak MiB", 2**20, 0),
+    "temp_bytes": ("temp MiB", 2**20, 0),
+    "moved_bytes": ("moved MiB", 2**20, 0),
 }
 TITLES = {
-    "examples_per_second": "examples a second (higher is better)",
+    "seconds": "time for a step (lower is better)",
     "peak_bytes": "peak memory (lower is better)",
     "temp_bytes": "temporary memory (lower is better)",
     "moved_bytes": "bytes moved (lower is better)",
@@ -29,11 +30,22 @@ COLORS = {
     "autocast-fp8": "#d55e00",
     "autocast-unfused": "#8fa9bd",
     "autocast-tiled": "#009e73",
+    "autocast-8bit": "#7b6fd0",
+    "autocast-4bit": "#3d2c8d",
     "torch-bf16": "#cc79a7",
+    "torch-compiled": "#8c3c68",
 }
 
 Case = tuple[str, str, str]  # Model, mode and variant.
-Figures = dict[str, float]
+
+
+class Figures(TypedDict, total=False):
+    seconds: float
+    peak_bytes: int
+    temp_bytes: int
+    moved_bytes: int
+    losses: list[float]  # Of the first few steps.
+    fault: str  # Why the other figures are missing, or not to be trusted.
 
 
 @dataclasses.dataclass
@@ -52,11 +64,14 @@ class Report:
         return cls(sources[0], {(r["model"], r["mode"], r["variant"]): r["figures"] for r in rows})
 
     def save(self, path: Path) -> None:
+        """Writes the table too, beside the JSON file."""
         rows = [
             dict(model=model, mode=mode, variant=variant, figures=self.rows[model, mode, variant])
             for model, mode, variant in self._cases()
         ]
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps({"source": self.source, "rows": rows}, indent=1) + "\n", "utf-8")
+        path.with_suffix(".md").write_text(self.table() + "\n", "utf-8")
 
     def ratio(self, case: Case, metric: str) -> float | None:
         value = self.rows.get(case, {}).get(metric)
@@ -65,23 +80,25 @@ class Report:
 
     def table(self) -> str:
         """In Markdown."""
-        metrics = self._metrics()
-        lines = [["model", "mode", "variant"]]
-        for metric in metrics:
-            lines[0] += [METRICS[metric][0], f"vs {BASELINE}"]
-        for case in self._cases():
-            lines.append(list(case))
-            for metric in metrics:
-                value, ratio = self.rows[case].get(metric), self.ratio(case, metric)
-                lines[-1].append("" if value is None else f"{value / METRICS[metric][1]:,.0f}")
-                lines[-1].append("" if ratio is None else f"{ratio:.2f}x")
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        lines.insert(1, ["-" * n if i < 3 else "-" * (n - 1) + ":" for i, n in enumerate(widths)])
-        padded = (
-            [c.ljust(widths[i]) if i < 3 else c.rjust(widths[i]) for i, c in enumerate(line)]
-            for line in lines
-        )
-        return "\n".join([self.source, "", *(f"| {' | '.join(line)} |" for line in padded)])
+        cases = self._cases()
+        labels = enumerate(("model", "mode", "variant"))
+        columns = [([label, *(case[i] for case in cases)], "<") for i, label in labels]
+        for metric in self._metrics():
+            heading, unit, decimals = METRICS[metric]
+            values = (self.rows[case].get(metric) for case in cases)
+            cells = ("" if x is None else f"{x / unit:,.{decimals}f}" for x in values)
+            ratios = (self.ratio(case, metric) for case in cases)
+            columns.append(([heading, *cells], ">"))
+            columns.append(([f"vs {BASELINE}", *(f"{x:.2f}x" if x else "" for x in ratios)], ">"))
+        losses = [self.rows[case].get("losses") for case in cases]
+        if any(losses):
+            cells = (f"{x[0]:.3f} to {x[-1]:.3f}" if x else "" for x in losses)
+            columns.append((["loss", *cells], ">"))
+        faults = [self.rows[case].get("fault", "") for case in cases]
+        if any(faults):
+            columns.append((["fault", *faults], "<"))
+        lines = zip(*(_padded(*column) for column in columns), strict=True)
+        return "\n".join([self.source, "", *(f"| {' | '.join(line)} |" for line in lines)])
 
     def chart(self, path: Path) -> None:
         """Draws each figure as a ratio to the baseline: one panel for each mode and metric."""
@@ -124,3 +141,10 @@ class Report:
     def _cases(self) -> list[Case]:
         axes = self._axes()
         return sorted(self.rows, key=lambda case: tuple(map(list.index, axes, case)))
+
+
+def _padded(cells: list[str], align: str) -> list[str]:
+    """A column, with a rule under its heading. A long cell does not widen the others."""
+    width = min(max(map(len, cells)), 20)
+    heading, *rest = (f"{cell:{align}{width}}" for cell in cells)
+    return [heading, "-" * (width - 1) + (":" if align == ">" else "-"), *rest]

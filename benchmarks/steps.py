@@ -10,11 +10,14 @@ import jax.numpy as jnp
 import optax
 
 import jmp_rewrite as amp
+from benchmarks import checkpoints
 from benchmarks.models import GPT, Llama
 from benchmarks.models.base import Batch, ImageModel, Model, cross_entropy
 from benchmarks.models.layers import Tree
 
-MODES = ("apply", "decode", "grad", "train")
+MODES = ("apply", "decode", "grad", "train")  # From float32 parameters.
+CHECKPOINT_MODES = ("tune", "lora", "token")  # From a Llama in bfloat16, 8 bits or 4.
+BUDGETS = {"tune": 0.15, "lora": 0.1}
 DECODED_TOKENS = 64
 POLICIES: dict[str, dict[str, Any]] = {
     "autocast-bf16": dict(dtype="bfloat16"),
@@ -22,10 +25,15 @@ POLICIES: dict[str, dict[str, Any]] = {
     "autocast-fp8": dict(dtype="float8"),
     "autocast-unfused": dict(dtype="bfloat16", attention="off"),
     "autocast-tiled": dict(dtype="bfloat16", tile_bytes=2**27),
+    "autocast-8bit": dict(dtype="bfloat16"),
+    "autocast-4bit": dict(dtype="bfloat16"),
 }
+_BITS = {"autocast-8bit": 8, "autocast-4bit": 4}
 VARIANTS = ("float32", "by-hand", "by-hand-kernel", "jmp", *POLICIES)
 _NEED_ATTENTION = ("by-hand-kernel", "autocast-unfused", "autocast-tiled")
 MOMENTUM = 0.9
+
+Mixed = Callable[[Callable[..., Any]], Callable[..., Any]]  # Runs a model's method in half.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,13 +41,21 @@ class Step:
     init: Callable[[Tree], Tree]  # From parameters to the state.
     run: Callable[[Tree, Batch], Any]  # Takes the state and a batch.
     donate: tuple[int, ...] = ()  # If the state is donated, `run` returns (new state, loss).
+    bits: int = 32  # Of the parameters. With fewer, they come from `checkpoints.weights`.
+
+    def parameter_shapes(self, model: Model) -> Tree:
+        return model.shapes()[0] if self.bits == 32 else checkpoints.shapes(model, self.bits)
 
     def shapes(self, model: Model) -> tuple[Tree, Batch]:
-        params, batch = model.shapes()
-        return jax.eval_shape(self.init, params), batch
+        return jax.eval_shape(self.init, self.parameter_shapes(model)), model.shapes()[1]
 
 
 def applies(model: Model, mode: str, variant: str) -> bool:
+    if mode in CHECKPOINT_MODES:
+        others = {"tune": ["by-hand-kernel"], "lora": ["by-hand-kernel", *_BITS], "token": [*_BITS]}
+        return isinstance(model, Llama) and variant in ("by-hand", "autocast-bf16", *others[mode])
+    if variant in _BITS:
+        return False
     if variant == "autocast-fp8":
         return mode != "decode" and isinstance(model, GPT) and model.width >= 2048
     if mode == "decode":
@@ -56,6 +72,8 @@ def build(model: Model, mode: str, variant: str, kernel: str = "auto") -> Step:
     if variant == "by-hand-kernel":
         usual = "cudnn" if jax.default_backend() == "gpu" else "xla"
         model = dataclasses.replace(model, kernel=usual if kernel == "auto" else kernel)
+    if mode in CHECKPOINT_MODES:
+        return _from_checkpoint(model, mode, variant, kernel)
 
     def logits(params: Tree, inputs: jax.Array, running: Tree = None) -> tuple[jax.Array, Tree]:
         if variant == "jmp":
@@ -115,6 +133,68 @@ def _train(model: Model, loss: Callable[..., Any], scale: bool) -> Step:
         return (optax.apply_updates(params, updates), averaged, opt_state), value
 
     return Step(lambda params: (params, _running(model), optimizer.init(params)), run, (0,))
+
+
+def _from_checkpoint(model: Llama, mode: str, variant: str, kernel: str) -> Step:
+    """To save memory, code by hand recomputes every layer, and `autocast` has a budget."""
+    by_hand = variant not in POLICIES
+    model = dataclasses.replace(model, checkpoint=by_hand)
+
+    def mixed(fun: Callable[..., Any]) -> Callable[..., Any]:
+        if by_hand:
+            return functools.partial(fun, dtype=jnp.bfloat16)
+        attention = "auto" if mode == "token" else kernel
+        policy = amp.Policy(
+            attention=attention, memory_budget=BUDGETS.get(mode), **POLICIES[variant]
+        )
+        return amp.autocast(fun, policy=policy, half_inputs=True)
+
+    step = {"tune": _tune, "lora": _lora, "token": _token}[mode](model, mixed)
+    return dataclasses.replace(step, donate=(0,), bits=_BITS.get(variant, 16))
+
+
+def _tune(model: Llama, mixed: Mixed) -> Step:
+    optimizer = amp.with_master_weights(amp.with_8bit_state(optax.adamw(1e-5)), bits=24)
+
+    def run(state: Tree, batch: Batch) -> tuple[Tree, jax.Array]:
+        params, opt_state = state
+        (value, _), grads = jax.value_and_grad(mixed(model.loss), has_aux=True)(params, batch)
+        updates, opt_state = optimizer.update(grads, opt_state, params)
+        return (optax.apply_updates(params, updates), opt_state), value
+
+    return Step(lambda params: (params, optimizer.init(params)), run)
+
+
+def _lora(model: Llama, mixed: Mixed) -> Step:
+    optimizer = optax.adamw(1e-4)
+
+    def init(base: Tree) -> Tree:
+        adapters = model.adapters(checkpoints.DeviceInitializer(jax.random.key(1)))
+        return base, adapters, optimizer.init(adapters)
+
+    def run(state: Tree, batch: Batch) -> tuple[Tree, jax.Array]:
+        base, adapters, opt_state = state
+        value, grads = jax.value_and_grad(mixed(model.adapted_loss))(adapters, base, batch)
+        updates, opt_state = optimizer.update(grads, opt_state, adapters)
+        return (base, optax.apply_updates(adapters, updates), opt_state), value
+
+    return Step(init, run)
+
+
+def _token(model: Llama, mixed: Mixed) -> Step:
+    """Each step reads the batch's next token, so that variants see the same text."""
+
+    def init(params: Tree) -> Tree:
+        cache, _, position = jax.tree.map(jnp.zeros_like, model.decoding_shapes())
+        return params, cache, position
+
+    def run(state: Tree, batch: Batch) -> tuple[Tree, jax.Array]:
+        params, cache, position = state
+        token, label = (jax.lax.dynamic_slice_in_dim(x, position, 1, 1) for x in batch)
+        logits, cache = mixed(model.decode)(params, cache, token, position)
+        return (params, cache, (position + 1) % model.length), cross_entropy(logits, label)
+
+    return Step(init, run)
 
 
 def _running(model: Model) -> Tree:

@@ -1,137 +1,196 @@
-"""The JAX models' layers in eager PyTorch, under `torch.autocast`."""
+"""The models in PyTorch under `torch.autocast`, from the same parameters and data as in JAX."""
 
+import functools
+import gc
 from collections.abc import Callable
 
+import jax
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.models import GPT, MLP, ResNet
-from benchmarks.timing import seconds_per_step
+from benchmarks import timing
+from benchmarks.models import GPT, MLP, Llama, Model, ResNet, named
+from benchmarks.models.layers import EPSILON, Tree
+from benchmarks.report import Case, Figures
 
 
-def conv_norm(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Module:
-    conv = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
-    return nn.Sequential(conv, nn.BatchNorm2d(outputs))
+def dense(params: Tree, x: Tensor) -> Tensor:
+    return functional.linear(x, params["kernel"].T, params["bias"])
 
 
-class Bottleneck(nn.Module):
-    def __init__(self, inputs: int, width: int, stride: int, project: bool) -> None:
-        super().__init__()
-        self.body = nn.Sequential(
-            conv_norm(inputs, width, 1),
-            nn.ReLU(inplace=True),
-            conv_norm(width, width, 3, stride),
-            nn.ReLU(inplace=True),
-            conv_norm(width, 4 * width, 1),
-        )
-        self.shortcut = conv_norm(inputs, 4 * width, 1, stride) if project else nn.Identity()
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.body(x).add_(self.shortcut(x)).relu_()
+def layer_norm(params: Tree, x: Tensor) -> Tensor:
+    return functional.layer_norm(x, x.shape[-1:], params["scale"], params["bias"], EPSILON)
 
 
-def resnet(sizes: ResNet) -> nn.Module:
-    channels = sizes.width
-    layers = [conv_norm(3, channels, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
-    for stage, depth in enumerate(sizes.depths):
-        width = sizes.width * 2**stage
-        for index in range(depth):
-            layers.append(Bottleneck(channels, width, 2 if stage and not index else 1, not index))
-            channels = 4 * width
-    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, sizes.classes)]
-    return nn.Sequential(*layers, *head).to(memory_format=torch.channels_last)
+def rms_norm(scale: Tensor, x: Tensor) -> Tensor:
+    return functional.rms_norm(x, x.shape[-1:], scale, EPSILON)
 
 
-class FeedForward(nn.Sequential):
-    def __init__(self, width: int) -> None:
-        up, down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
-        super().__init__(nn.LayerNorm(width), up, nn.GELU("tanh"), down)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return x + super().forward(x)
+def feed_forward(params: Tree, x: Tensor) -> Tensor:
+    return dense(params["down"], functional.gelu(dense(params["up"], x), approximate="tanh"))
 
 
-def mlp(sizes: MLP) -> nn.Module:
-    layers = (FeedForward(sizes.width) for _ in range(sizes.layers))
-    head = nn.LayerNorm(sizes.width), nn.Linear(sizes.width, sizes.vocabulary, bias=False)
-    return nn.Sequential(nn.Embedding(sizes.vocabulary, sizes.width), *layers, *head)
+def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """From `[batch, length, heads, size]` to `[batch, length, width]`."""
+    operands = (x.transpose(1, 2) for x in (q, k, v))
+    grouped = q.shape != k.shape
+    y = functional.scaled_dot_product_attention(*operands, is_causal=True, enable_gqa=grouped)
+    return y.transpose(1, 2).flatten(2)
 
 
-class Block(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
-        super().__init__()
-        self.heads, self.norm = heads, nn.LayerNorm(width)
-        self.q, self.k, self.v, self.out = (nn.Linear(width, width) for _ in range(4))
-        self.mlp = FeedForward(width)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        y, projections = self.norm(x), (self.q, self.k, self.v)
-        q, k, v = (f(y).unflatten(-1, (self.heads, -1)).transpose(1, 2) for f in projections)
-        y = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.out(y.transpose(1, 2).flatten(2))
-        return self.mlp(x)
+def mlp(model: MLP, params: Tree, tokens: Tensor) -> Tensor:
+    x = functional.embedding(tokens, params["tokens"])
+    for layer in params["layers"]:
+        x = x + feed_forward(layer, layer_norm(layer["norm"], x))
+    return layer_norm(params["norm"], x) @ params["head"]
 
 
-class Decoder(nn.Module):
-    def __init__(self, sizes: GPT) -> None:
-        super().__init__()
-        self.tokens = nn.Embedding(sizes.vocabulary, sizes.width)
-        self.positions = nn.Parameter(torch.randn(sizes.length, sizes.width))
-        self.blocks = nn.ModuleList(Block(sizes.width, sizes.heads) for _ in range(sizes.layers))
-        self.norm = nn.LayerNorm(sizes.width)
-        self.head = nn.Linear(sizes.width, sizes.vocabulary, bias=False)
-
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        x = self.tokens(tokens) + self.positions
-        for block in self.blocks:
-            x = block(x)
-        return self.head(self.norm(x))
+def gpt(model: GPT, params: Tree, tokens: Tensor) -> Tensor:
+    x = functional.embedding(tokens, params["tokens"]) + params["positions"]
+    for layer in params["layers"]:
+        y = layer_norm(layer["attention_norm"], x)
+        q, k, v = (dense(layer[name], y).unflatten(-1, (model.heads, -1)) for name in "qkv")
+        x = x + dense(layer["out"], causal_attention(q, k, v))
+        x = x + feed_forward(layer, layer_norm(layer["mlp_norm"], x))
+    return layer_norm(params["norm"], x) @ params["head"]
 
 
-def runner(sizes: ResNet | GPT | MLP, mode: str, device: str) -> Callable[[int], None]:
-    """A function that takes so many steps, and waits for them."""
+def llama(model: Llama, params: Tree, tokens: Tensor) -> Tensor:
+    size, arange = model.width // model.heads, functools.partial(torch.arange, device=tokens.device)
+    angles = arange(model.length)[:, None, None] * 10_000.0 ** (-arange(0, size, 2) / size)
+    waves = angles.cos(), angles.sin()
+
+    def rotate(x: Tensor) -> Tensor:
+        (a, b), (cos, sin) = x.chunk(2, -1), (wave.to(x.dtype) for wave in waves)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+    x = functional.embedding(tokens, params["tokens"])
+    for attention, swiglu in params["layers"]:
+        y = rms_norm(attention["norm"], x)
+        q, k, v = ((y @ attention[name]).unflatten(-1, (-1, size)) for name in "qkv")
+        x = x + causal_attention(rotate(q), rotate(k), v) @ attention["out"]
+        y = rms_norm(swiglu["norm"], x)
+        x = x + (functional.silu(y @ swiglu["gate"]) * (y @ swiglu["up"])) @ swiglu["down"]
+    return rms_norm(params["norm"], x) @ params["head"]
+
+
+def resnet(model: ResNet, params: Tree, images: Tensor) -> Tensor:
+    def layer(params: Tree, x: Tensor, stride: int = 1) -> Tensor:
+        x = functional.conv2d(x, params["conv"], None, stride, params["conv"].shape[-1] // 2)
+        norm, training = params["norm"], torch.is_grad_enabled()
+        moments = norm["running_mean"], norm["running_variance"]
+        return functional.batch_norm(x, *moments, norm["scale"], norm["bias"], training)
+
+    x = functional.max_pool2d(layer(params["stem"], images, 2).relu_(), 3, 2, 1)
+    for stage, blocks in enumerate(params["stages"]):
+        for index, block in enumerate(blocks):
+            stride = 2 if stage and not index else 1
+            y = layer(block["spatial"], layer(block["reduce"], x).relu_(), stride).relu_()
+            if "shortcut" in block:  # Images are mirrored, so JAX's even pixels are the odd ones.
+                x = layer(block["shortcut"], x if stride == 1 else x[:, :, 1::2, 1::2])
+            x = layer(block["expand"], y).add_(x).relu_()
+    return dense(params["head"], x.mean((2, 3)))
+
+
+FORWARD = {GPT: gpt, Llama: llama, MLP: mlp, ResNet: resnet}
+
+
+@functools.cache
+def _parameters(model: Model) -> Tree:
+    """JAX's, as NumPy arrays in the structure that the functions above take."""
+    params = model.init()
+    if isinstance(model, Llama):
+        stacks = params.pop("attention"), params.pop("mlp")
+        params["layers"] = [jax.tree.map(lambda x, i=i: x[i], stacks) for i in range(model.layers)]
+    if isinstance(model, ResNet):
+        blocks = (block for stage in params["stages"] for block in stage)
+        for layer in params["stem"], *(layer for block in blocks for layer in block.values()):
+            layer["conv"] = layer["conv"].transpose(3, 0, 1, 2)
+            norm = layer["norm"]
+            norm |= {"running_mean": norm["bias"], "running_variance": norm["scale"]}
+    return params
+
+
+def _tensor(x: np.ndarray, device: str) -> Tensor:
+    tensor = torch.tensor(x, device=device)
+    if x.ndim < 4:
+        return tensor
+    # At a stride, JAX pads an image's end and PyTorch its start. Mirroring all makes them agree.
+    return tensor.flip(1, 2).permute(0, 3, 1, 2).contiguous(memory_format=torch.channels_last)
+
+
+def _loss(model: Model, params: Tree, inputs: Tensor, labels: Tensor) -> Tensor:
+    logits = FORWARD[type(model)](model, params, inputs)
+    if not torch.is_grad_enabled():
+        return logits.float()
+    return functional.cross_entropy(logits.flatten(0, -2).float(), labels.flatten())
+
+
+def runner(model: Model, mode: str, device: str, backend: str | None = None) -> timing.Run:
+    """`backend` is that of `torch.compile`. Without one, the model runs eagerly."""
     on_gpu = device == "cuda"
     torch.backends.cudnn.benchmark = True
-    inputs, labels = (torch.tensor(x, device=device) for x in sizes.batch())
-    labels = labels.long().flatten()
-    if isinstance(sizes, ResNet):
-        model, inputs = resnet(sizes).to(device), inputs.permute(0, 3, 1, 2)
-        optimizer = torch.optim.SGD(model.parameters(), 1e-2, 0.9, fused=on_gpu)
+    params, (inputs, labels) = jax.tree.map(
+        lambda x: _tensor(x, device), (_parameters(model), model.batch())
+    )
+    labels = labels.long()
+    trained = [
+        x.requires_grad_()
+        for path, x in jax.tree.leaves_with_path(params)
+        if "running" not in jax.tree_util.keystr(path)
+    ]
+    if isinstance(model, ResNet):
+        optimizer = torch.optim.SGD(trained, 1e-2, 0.9, fused=on_gpu)
     else:
-        model = (Decoder if isinstance(sizes, GPT) else mlp)(sizes).to(device)
-        optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=on_gpu)
-    model.train(mode != "apply")
+        optimizer = torch.optim.AdamW(trained, 1e-4, weight_decay=1e-4, fused=on_gpu)
+    forward = torch.compile(_loss, backend=backend, dynamic=False) if backend else _loss
 
-    def step() -> None:
+    def step() -> Tensor:
         with torch.autocast(device, torch.bfloat16), torch.set_grad_enabled(mode != "apply"):
-            if mode == "apply":
-                model(inputs).float()
-                return
-            loss = functional.cross_entropy(model(inputs).flatten(0, -2), labels)
-        loss.backward()
+            result = forward(model, params, inputs, labels)
+        if mode != "apply":
+            result.backward()
         if mode == "train":
             optimizer.step()
         optimizer.zero_grad()
+        return result.detach()
 
-    def run(steps: int) -> None:
+    def run(steps: int) -> float | None:
         for _ in range(steps):
-            step()
+            result = step()
         if on_gpu:
             torch.cuda.synchronize()
+        return float(result) if mode == "train" else None
 
     return run
 
 
-def measure(sizes: ResNet | GPT, mode: str, device: str, seconds: float) -> dict[str, float]:
-    """Examples a second and, on a GPU, peak memory. Empty if PyTorch cannot use the device."""
-    on_gpu = device == "cuda"
-    if on_gpu and not torch.cuda.is_available():
-        return {}
-    run = runner(sizes, mode, device)
-    figures = {"examples_per_second": sizes.batch_size / seconds_per_step(run, seconds)}
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()  # Forgets cuDNN's trial workspaces.
-        run(1)
-        figures["peak_bytes"] = torch.cuda.max_memory_allocated()
-    return figures
+def prepare(case: Case, tiny: bool, seconds: float, device: str) -> Callable[[], Figures]:
+    """Compiles the case, and returns what measures it. Until then the device holds none of it."""
+    name, mode, variant = case
+    # A tiny model is traced, but its kernels would take minutes to build for a CPU.
+    backend = {"torch-compiled": "aot_eager" if tiny else "inductor"}.get(variant)
+    start = functools.partial(runner, named(name, tiny), mode, device, backend)
+
+    def measure() -> Figures:
+        _release_memory()
+        run = start()
+        found = timing.measure(run, seconds)
+        if device == "cuda":
+            torch.cuda.reset_peak_memory_stats()  # Forgets cuDNN's trial workspaces.
+            run(1)
+            found["peak_bytes"] = torch.cuda.max_memory_allocated()
+        return found
+
+    try:
+        start()(1)
+    finally:
+        _release_memory()
+    return measure
+
+
+def _release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -3,10 +3,12 @@
 Each is a frozen dataclass of sizes. The defaults fit an H100 in float32.
 """
 
+import dataclasses
+
 from benchmarks.models.base import Model
 from benchmarks.models.densenet import DenseNet
 from benchmarks.models.gpt import GPT
-from benchmarks.models.llama import Llama
+from benchmarks.models.llama import LLAMA_7B, LLAMA_70B, Llama
 from benchmarks.models.resnet import ResNet
 from benchmarks.models.revnet import RevNet
 from benchmarks.models.unet import UNet
@@ -27,6 +29,13 @@ MODELS: dict[str, Model] = {
     "lora": LoRA(),
 }
 
+# These start from bfloat16 or quantized weights.
+LARGE: dict[str, Llama] = {
+    "llama-7b": LLAMA_7B,
+    "llama-7b-x32": dataclasses.replace(LLAMA_7B, batch_size=32, length=2048),
+    "llama-70b": LLAMA_70B,
+}
+
 _IMAGES = dict(batch_size=8, image_size=32, classes=10)
 _LAYERS = dict(batch_size=2, length=16, vocabulary=64, layers=2, width=32)
 _TEXT = _LAYERS | dict(heads=4)
@@ -42,3 +51,11 @@ TINY: dict[str, Model] = {
     "experts": Experts(**_LAYERS),
     "lora": LoRA(**_LAYERS),
 }
+# Each matrix of a layer is large enough to be quantized.
+TINY_LARGE = Llama(**_TEXT | dict(width=128), kv_heads=2, hidden=128)
+
+
+def named(name: str, tiny: bool = False) -> Model:
+    if name in LARGE:
+        return TINY_LARGE if tiny else LARGE[name]
+    return (TINY if tiny else MODELS)[name]

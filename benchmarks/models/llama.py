@@ -70,6 +70,7 @@ class Llama(TextModel):
     heads: int = 16
     kv_heads: int = 4
     hidden: int = 2816
+    checkpoint: bool = False  # Puts each layer under `jax.checkpoint`.
 
     def build(self, new: Initializer) -> Tree:
         def kernels(inputs: int, outputs: int) -> Tree:
@@ -100,7 +101,8 @@ class Llama(TextModel):
             return swiglu(params[1], x, dtype), None
 
         x = embed(params["tokens"], inputs, dtype)
-        x, _ = lax.scan(layer, x, (params["attention"], params["mlp"]))
+        body = jax.checkpoint(layer, prevent_cse=False) if self.checkpoint else layer
+        x, _ = lax.scan(body, x, (params["attention"], params["mlp"]))
         return linear(params["head"], rms_norm(params["norm"], x, dtype), dtype), []
 
     def decode(

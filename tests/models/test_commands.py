@@ -6,22 +6,18 @@ import pytest
 from helpers import products
 
 import jmp_rewrite as amp
-from benchmarks import h100, step_cost, steps, trace_time
-from benchmarks.models import TINY
+from benchmarks import h100, step_cost, trace_time
 from benchmarks.report import Report
 
 
-def test_step_cost_runs_and_merges(tmp_path, capsys):
-    parts = {("apply", "by-hand"): tmp_path / "a", ("train", "autocast-f16"): tmp_path / "b"}
-    options = ["--tiny", "--models=llama", "--method=run", "--seconds=0.01"]
-    for (mode, variant), path in parts.items():
-        step_cost.main([*options, f"--modes={mode}", f"--variants={variant}", f"--output={path}"])
-    step_cost.main(["--merge", *map(str, parts.values()), f"--output={tmp_path / 'all.json'}"])
-
+def test_step_cost_merges_saved_runs(tmp_path, capsys):
+    cases = [("llama", "apply", "by-hand"), ("llama", "train", "autocast-f16")]
+    paths = [tmp_path / "a.json", tmp_path / "b.json"]
+    for case, path in zip(cases, paths, strict=True):
+        Report("Run", {case: {"seconds": 1.0}}).save(path)
+    step_cost.main(["--merge", *map(str, paths), f"--output={tmp_path / 'all.json'}"])
     report = Report.load([tmp_path / "all.json"])
-    assert report.source.startswith("Run on")
-    assert list(report.rows) == [("llama", *case) for case in parts]
-    assert all(f["examples_per_second"] > 0 and f["peak_bytes"] > 0 for f in report.rows.values())
+    assert list(report.rows) == cases
     assert capsys.readouterr().out.endswith(report.table() + "\n")
 
 
@@ -32,37 +28,10 @@ def test_step_cost_draws_a_chart(tmp_path):
     assert (tmp_path / "all.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_step_cost_skips_what_is_not_installed(tmp_path, monkeypatch, capsys):
-    missing = ("jmp", "torch", "matplotlib")
-    for package in missing:
-        monkeypatch.setitem(sys.modules, package, None)
-    options = ["--tiny", "--models=llama", "--modes=apply", "--method=run", "--seconds=0.01"]
-    variants = ["--variants", "jmp", "torch-bf16", "float32"]
-    step_cost.main([*options, *variants, f"--output={tmp_path / 'cost.json'}"])
-    assert list(Report.load([tmp_path / "cost.json"]).rows) == [("llama", "apply", "float32")]
-    notes = capsys.readouterr().err
-    assert all(f"{package} is not installed" in notes for package in missing)
-
-
-def test_step_cost_saves_a_model_before_it_builds_the_next(tmp_path, monkeypatch):
-    build = steps.build
-
-    def interrupt_at_gpt(model, *args):
-        if model is TINY["gpt"]:
-            raise KeyboardInterrupt
-        return build(model, *args)
-
-    monkeypatch.setattr(steps, "build", interrupt_at_gpt)
-    options = ["--tiny", "--modes=apply", "--variants=float32", "--method=run", "--seconds=0.01"]
-    with pytest.raises(KeyboardInterrupt):
-        step_cost.main([*options, "--models", "llama", "gpt", f"--output={tmp_path / 'cost.json'}"])
-    assert list(Report.load([tmp_path / "cost.json"]).rows) == [("llama", "apply", "float32")]
-
-
 @pytest.mark.skipif(not h100.available(), reason="needs the h100 extra")
 def test_step_cost_labels_compiled_figures(tmp_path):
     options = ["--tiny", "--models", "gpt", "--modes", "apply", "--variants", "by-hand"]
-    step_cost.main([*options, "--method=compile", f"--output={tmp_path / 'cost.json'}"])
+    step_cost.main([*options, f"--output={tmp_path / 'cost.json'}"])
     report = Report.load([tmp_path / "cost.json"])
     assert "not run" in report.source
     assert report.rows["gpt", "apply", "by-hand"]["moved_bytes"] > 0

@@ -56,3 +56,19 @@ def test_the_docs_list_every_stage_and_its_share():
     total = sum(s.share for s in gpu.STAGES)
     listed = re.findall(r"^\| `(\w+)` \| (\d+%) \|", page, re.MULTILINE)
     assert listed == [(s.name, f"{s.share / total:.0%}") for s in gpu.STAGES]
+
+
+def test_a_stage_is_told_to_stop_before_it_is_stopped(tmp_path):
+    log = run([stage("a", "print({seconds})")], tmp_path, seconds=600)[2]
+    assert 500 < float(log.split()[-1]) <= 590
+
+
+def test_shapes_are_quantized_without_tqdm():
+    code = """
+import sys
+sys.modules["tqdm"] = None
+import jax, jmp_rewrite as amp
+w = jax.ShapeDtypeStruct((64, 64), "float32")
+assert amp.quantize_inputs(lambda w, x: x @ w, dtype="bfloat16")(w, w.update())[0].bits == 8
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=gpu.ROOT, check=True)
