@@ -181,11 +181,12 @@ def explain(
 
 
 def _remarks(visits: Sequence[Visit]) -> list[Remark]:
-    """One for each product or call. Its casts and its derivative have the same site."""
+    """Those of products and calls. A product's casts and its derivative have the same site."""
     found = (
-        Remark(v.site.remark.value, v.path, v.source)
+        Remark(remark.value, v.path, v.source)
         for v in visits
-        if v.site.remark and v.node.holds_products and not v.site.backward
+        if v.node.holds_products and not v.site.backward
+        for remark in v.site.remarks
     )
     return list(dict.fromkeys(found))
 

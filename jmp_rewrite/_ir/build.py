@@ -171,7 +171,7 @@ def add_traced(
         graph = trace(lambda *xs: [fun(*xs)], [v.aval for v in operands])
 
     def copy(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        own = site._replace(op=node.name, fusion=None, remark=None)
+        own = site._replace(op=node.name, fusion=None, remarks=())
         return builder.copy(node, inputs, site=own, kept=kept)
 
     return builder.inline(graph, operands, copy)[0]

@@ -91,7 +91,7 @@ class Site(NamedTuple):
     whole: bool = False  # Its scope and number are relative to the whole function after all.
     fusion: Outcome | None = None  # What became of the attention or the loss that starts here.
     replaced: tuple["Site", ...] = ()  # The products that a kernel stands for, relative to it.
-    remark: Reason | None = None  # What was done about an adapter, codes or a cache, or why not.
+    remarks: tuple[Reason, ...] = ()  # What was done about adapters, codes or caches, or why not.
 
     @property
     def path(self) -> str:
@@ -155,8 +155,8 @@ class Node:
         return bool(self.site and self.site.backward and not self.site.recomputed)
 
     @property
-    def remark(self) -> Reason | None:
-        return self.site.remark if self.site else None
+    def remarks(self) -> tuple[Reason, ...]:
+        return self.site.remarks if self.site else ()
 
     @property
     def is_cast(self) -> bool:
@@ -310,8 +310,9 @@ def _fold(node: Node) -> float | None:
 
 
 def remarked(node: Node, remark: Reason) -> Node:
-    """A stand-in for `node` to copy, whose site has this remark."""
-    return dataclasses.replace(node, site=node.site and node.site._replace(remark=remark))
+    """A stand-in for `node` to copy, whose site has this remark too."""
+    site = node.site and node.site._replace(remarks=(*node.remarks, remark))
+    return dataclasses.replace(node, site=site)
 
 
 def transform(

@@ -60,12 +60,12 @@ def _add_joined(
 def _sum(graph: Graph, rounding: Node) -> _Sum | None:
     (result,) = rounding.outputs
     total = rounding.inputs[0].made_by("add")
-    if not total or total.remark is not Reason.ADAPTER_SUM:
+    if not total or Reason.ADAPTER_SUM not in total.remarks:
         return None
     terms = [_scaled_product(graph, v) for v in total.inputs]
     if graph.only_reader(total.outputs[0]) is not rounding or not (terms[0] and terms[1]):
         return None
-    is_base = lambda term: term[0].remark is Reason.ADAPTED
+    is_base = lambda term: Reason.ADAPTED in term[0].remarks
     (adapter, factor), (base, one) = sorted(filter(None, terms), key=is_base)
     if one != 1 or _dimensions(base) != _dimensions(adapter) or len(_dimensions(base)[0][0]) != 1:
         return None

@@ -192,7 +192,7 @@ class _Planner:
         factors = map(self.analysis.fact, node.inputs[:2])
         if self.rules.has_narrow_range and guards.has_codes(node, *factors):
             return Reason.CODES
-        if node.remark is Reason.ADAPTED:
+        if Reason.ADAPTED in node.remarks:
             return Reason.ADAPTED
         if use.is_a_roundable_branch and self._may_be_all_reduced(node):
             return None
@@ -333,7 +333,7 @@ class _Planner:
     def _store(self, value: Value, denied: bool) -> Store | None:
         use, fact = self.uses.of(value), self.analysis.fact(value)
         # An adapter's sum is rounded where its base would have been.
-        is_adapted = value.node is not None and value.node.remark is Reason.ADAPTER_SUM
+        is_adapted = value.node is not None and Reason.ADAPTER_SUM in value.node.remarks
         if not (use.readers.from_memory or use.is_stream or is_adapted) or use.readers.as_traced:
             return None
         if use.only_products:

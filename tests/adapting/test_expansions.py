@@ -170,6 +170,10 @@ def test_explain_says_what_was_done():
     (row,) = amp.explain(f, dtype="bfloat16")(*args).remarks
     assert "never saved" in row.reason and row.path == "/dot_general:0"
 
+    adapted = lambda x, c, s: x @ (c[0].astype(jnp.float32) * s[0]) + x @ X.T @ X
+    expanded, added = amp.explain(adapted, dtype="bfloat16")(*args).remarks
+    assert "never saved" in expanded.reason and "adapter" in added.reason
+
     own = jax.custom_vjp(layer)
     own.defvjp(lambda x, w: jax.vjp(layer, x, w), lambda pull_back, ct: pull_back(ct))
     g = lambda x, c, s: own(x, c[0].astype(jnp.float32) * s[0])
