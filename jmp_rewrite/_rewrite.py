@@ -8,7 +8,7 @@ import jax
 
 from jmp_rewrite import _budget, _compat, _fuse, _motion, _warnings
 from jmp_rewrite._boundary import Traced, is_half
-from jmp_rewrite._compat import Kind
+from jmp_rewrite._compat import Kind, stablehlo
 from jmp_rewrite._devices import Device
 from jmp_rewrite._emit import dual
 from jmp_rewrite._emit.program import emit
@@ -46,7 +46,7 @@ class Rewrite(NamedTuple):
         formats = tuple(half if v.dtype != dtype == half.dtype else None for v, dtype in promised)
         program = emit(planned, formats, planned is not self.plain)
         if planned is self.plain:
-            program = _for_few_rows(program, planned.rules)
+            program = _for_decoding(program, planned.rules)
         outputs = interpreter.run(program, operands)
         return [_with_type(x, v, dtype) for x, (v, dtype) in zip(outputs, promised, strict=True)]
 
@@ -76,7 +76,7 @@ def rewrite(traced: Traced, policy: Policy) -> Rewrite:
         )
         plain = plan(plain_graph, same._replace(rules=rules._replace(differentiated=False)))
         formats = lambda p: [step.operands for step in p.walk() if _sums_gradients(step.node)]
-        is_unmoved = in_place is marked and _for_few_rows(graph, rules) is graph
+        is_unmoved = in_place is marked and _for_decoding(graph, rules) is graph
         plain = None if is_unmoved and formats(plain) == formats(planned) else plain
     warnings = [
         f"{reason.name.lower()} entry {glob!r} matches no op. Paths look like "
@@ -129,9 +129,12 @@ def survey(graph: Graph, policy: Policy) -> tuple[Analysis, uses.Uses]:
     return analysis, uses.find_uses(analysis, out_uses)
 
 
-def _for_few_rows(graph: Graph, rules: Rules) -> Graph:
-    """It follows the plan, so that roundings are the same on every device."""
-    return _motion.read_stacks_in_place(graph) if rules.fusing.device.platform == "cpu" else graph
+def _for_decoding(graph: Graph, rules: Rules) -> Graph:
+    """What only a CPU needs. It follows the plan, so roundings are the same on every device."""
+    if rules.fusing.device.platform != "cpu":
+        return graph
+    graph = _motion.read_stacks_in_place(graph)
+    return graph if stablehlo.CPU_UPDATES_BFLOAT16 else _motion.carry_caches_as_bits(graph)
 
 
 def _roundable(graph: Graph, context: Context) -> list[bool]:

@@ -174,6 +174,21 @@ def test_other_parts_of_a_stack_are_right(part):
     assert error(as_planned(half(fun))(stack, x), fun(jnp.float32(stack), jnp.float32(x))) < 1e-6
 
 
+def test_a_stack_of_caches_is_not_widened():
+    def decode(stack, caches, x, position):
+        def step(x, inputs):
+            cache = lax.dynamic_update_slice_in_dim(inputs[1], x, position, 0)
+            return layer(x + jax.nn.softmax(x @ cache.T) @ cache, inputs[0])[0], cache
+
+        return lax.scan(step, x, (stack, caches))
+
+    args = jnp.bfloat16(STACK), jnp.bfloat16(normal(4, 4, 24, 256, scale=0.1)), ROW / 8, 5
+    program = compiled(half(decode), *args)
+    assert "f32[4,24,256]" not in program.as_text()
+    expected = decode(*map(jnp.float32, args[:2]), *args[2:])
+    assert error(program(*args), expected) < TOLERANCE["bfloat16"]
+
+
 def test_a_stack_of_few_rows_can_be_differentiated():
     loss = lambda stack, x: STACK_READERS["calls"](stack, x).sum()
     actual, expected = (jax.jit(jax.grad(fun))(STACK, ROW) for fun in (half(loss), loss))

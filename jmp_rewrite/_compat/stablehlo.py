@@ -13,6 +13,8 @@ from jmp_rewrite._compat.kernels import lower_unsharded
 
 # Earlier versions widen most bfloat16 matmuls on a CPU, and cannot run some that they leave.
 CPU_MULTIPLIES_BFLOAT16 = jax.__version_info__ >= (0, 12, 1)
+# Earlier versions widen all of a bfloat16 array on a CPU, to update a slice of it.
+CPU_UPDATES_BFLOAT16 = jax.__version_info__ >= (0, 12, 1)
 # Earlier versions gather the shards of an array whose layout is constrained.
 _LAYOUTS_KEEP_SHARDS = jax.__version_info__ >= (0, 12, 1)
 
