@@ -12,6 +12,7 @@ import os
 import subprocess
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 
@@ -27,6 +28,7 @@ from jmp_rewrite._kernels import cpu_extension
 
 MODEL = Llama(batch_size=1, length=128)  # 401 MB in bfloat16.
 FORMATS = {"bfloat16": "BF16", "8 bits": "Q8_0", "4 bits": "Q4_0"}  # And llama.cpp's nearest.
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 _TOKENS = 4  # In a turn.
 
 
@@ -60,21 +62,21 @@ def random_weights(shapes: Tree) -> Tree:
     return jax.tree.map(fill, shapes, is_leaf=lambda x: isinstance(x, amp.Quantized))
 
 
-def timer(decode: Callable[..., Tree], params: Tree, cache: Tree, rows: int) -> Callable[[], float]:
-    """A function that decodes a few tokens, and returns the seconds that the fastest took."""
+def stepper(
+    decode: Callable[..., Tree], params: Tree, cache: Tree, rows: int
+) -> Callable[[], None]:
+    """A function that decodes one token."""
     step = jax.jit(amp.autocast(decode, dtype="bfloat16", half_inputs=True), donate_argnums=1)
     params, cache, *rest = jax.device_put((params, cache, np.ones((rows, 1), np.int32), 64))
 
-    def seconds() -> float:
+    def run() -> None:
         nonlocal cache
-        start = time.perf_counter()
         _, cache = jax.block_until_ready(step(params, cache, *rest))
-        return time.perf_counter() - start
 
-    return lambda: min(seconds() for _ in range(_TOKENS))
+    return run
 
 
-def timers(name: str, rows: int) -> list[Callable[[], float]]:
+def steppers(name: str, rows: int) -> list[Callable[[], None]]:
     """With a list of layers, and under `scan`."""
     model = dataclasses.replace(MODEL, batch_size=rows)
     shapes = jax.tree.map(lambda x: x.update(dtype=jnp.bfloat16), model.shapes()[0])
@@ -85,8 +87,8 @@ def timers(name: str, rows: int) -> list[Callable[[], float]]:
     cache = tuple(np.zeros(x.shape, x.dtype) for x in model.decoding_shapes()[0])
     layers = params | {block: unstacked(params[block]) for block in ("attention", "mlp")}
     return [
-        timer(decode_list, layers, unstacked(cache), rows),
-        timer(model.decode, params, cache, rows),
+        stepper(decode_list, layers, unstacked(cache), rows),
+        stepper(model.decode, params, cache, rows),
     ]
 
 
@@ -130,7 +132,7 @@ def llama_cpp_seconds(programs: Path, rounds: int) -> dict[str, float]:
         for name, kind in FORMATS.items():
             head = "BF16" if kind == "BF16" else "Q8_0"
             run("llama-quantize", "--pure", "--output-tensor-type", head, wide, narrow, kind)
-            options = "-p", 0, "-n", 1, "-d", 64, "-r", rounds * _TOKENS, "-t", os.cpu_count()
+            options = "-p", 0, "-n", 1, "-d", 64, "-r", rounds * _TOKENS, "-t", _CORES
             (result,) = json.loads(run("llama-bench", "-m", narrow, "-o", "json", *options).stdout)
             found[name] = min(result["samples_ns"]) / 1e9
     return found
@@ -143,15 +145,20 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument(
         "--llama-cpp", type=Path, help="where llama-bench is; it needs the package gguf too"
     )
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="for a busy machine, under `taskset` with one core"
+    )
     options = parser.parse_args(argv)
-    if options.llama_cpp and options.rows != 1:
-        parser.error("llama-bench decodes one sequence. Leave out --rows or --llama-cpp.")
+    if options.llama_cpp and (options.rows != 1 or options.cpu_time):
+        parser.error("llama-bench times one sequence by the clock. Leave out --rows, --cpu-time.")
     jax.config.update("jax_platforms", "cpu")
     kernel = next(iter(cpu_extension.instruction_sets()), "no")
-    print(f"Run on {os.cpu_count()} cores with the {kernel} kernel; JAX {jax.__version__}\n")
+    print(f"Run on {_CORES} cores with the {kernel} kernel; JAX {jax.__version__}\n")
 
-    variants = [timers(name, options.rows) for name in FORMATS]
-    turns = [[[run() for run in pair] for pair in variants] for _ in range(options.rounds)]
+    variants = [steppers(name, options.rows) for name in FORMATS]
+    clock = time.process_time if options.cpu_time else time.perf_counter
+    seconds = lambda run: min(timeit.repeat(run, timer=clock, repeat=_TOKENS, number=1))
+    turns = [[[seconds(run) for run in pair] for pair in variants] for _ in range(options.rounds)]
     ours = np.min(turns, 0)
     theirs = llama_cpp_seconds(options.llama_cpp, options.rounds) if options.llama_cpp else {}
     columns = ["a list of layers", "under `scan`", *(["llama.cpp"] if theirs else [])]

@@ -189,6 +189,11 @@ def test_a_stack_of_caches_is_not_widened():
     assert error(program(*args), expected) < TOLERANCE["bfloat16"]
 
 
+def test_a_stack_that_is_read_in_place_can_be_explained():
+    report = amp.explain(half(STACK_READERS["calls"]))(STACK, ROW)
+    assert str(report) and sum(op.path.count("dot_general") for op in report.ops) >= 2
+
+
 def test_a_stack_of_few_rows_can_be_differentiated():
     loss = lambda stack, x: STACK_READERS["calls"](stack, x).sum()
     actual, expected = (jax.jit(jax.grad(fun))(STACK, ROW) for fun in (half(loss), loss))

@@ -12,7 +12,7 @@ from jmp_rewrite._quantized.codes import CODE_DTYPES, SCALE_DTYPE
 
 SMALLEST_MATRIX = 2**16  # Elements. A copy of fewer stays in the cache.
 SHORTEST_SIDE = 32  # Of a matrix that fills the kernel's vectors.
-MOST_ROWS = 8  # With more, XLA's matmul is faster.
+MOST_ROWS = 8  # From about here, arithmetic takes longer than reading the matrix.
 MOST_ROWS_FOR_CODES = 32  # XLA would first have to expand them.
 
 

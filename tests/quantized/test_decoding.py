@@ -10,6 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jmp_rewrite as amp
+from benchmarks import h100
 from jmp_rewrite import _quantized
 from jmp_rewrite._kernels import cpu_extension, product_forms
 from jmp_rewrite._quantized.codes import Layout
@@ -165,3 +166,16 @@ def test_only_few_rows_on_a_gpu_are_summed(platform, count, is_a_sum):
     traced = jax.jit(half(own_codes)).trace(OWN_CODES, rows(count, 1024))
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert ("stablehlo.reduce" in text) == is_a_sum
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not h100.available(), reason="needs the h100 extra")
+@both_widths
+@pytest.mark.parametrize("count", [1, 4])
+@pytest.mark.parametrize("columns", [1024, 14336])
+def test_an_h100_writes_no_matrix(bits, count, columns):
+    fun = half(lambda w, x: jnp.tanh(jax.nn.standardize(x) @ w[0]) @ w[1].T @ w[2])
+    w, x = (jax.ShapeDtypeStruct(s, jnp.float32) for s in ((4096, columns), (count, 4096)))
+    with h100.as_default_device():
+        args = amp.quantize_inputs(fun, bits=bits)([w.update() for _ in range(3)], x)
+        assert h100.cost_of(fun, *args).temp_bytes < w.size

@@ -75,45 +75,59 @@ struct Matvec {
   // Calls `step(column, room)` for each vector of some columns. Only the last can lack room.
   // Meanwhile it fetches those columns of the `kRows` rows that start at `ahead`.
   template <int kRows, typename Step>
-  static ALWAYS_INLINE void ForEachVector(int64_t begin, int64_t end, const Stored* ahead,
+  static ALWAYS_INLINE void ForEachVector(uint64_t left, int64_t width, const Stored* ahead,
                                           int64_t stride, const Step& step) {
-    int64_t column = begin;
-    for (; column + kLanes <= end; column += kLanes) {
+    int64_t done = 0;
+    for (; done + kLanes <= width; done += kLanes) {
+      const uint64_t column = left + done;
       if (column % kLine < kLanes) {
         UNROLL for (int row = 0; row < kRows; ++row) PrefetchToL2(ahead, row * stride + column);
       }
       step(column, kLanes);
     }
-    if (column < end) step(column, end - column);
+    if (done < width) step(left + done, width - done);
   }
 
   // Sums along `kRows` rows from `top`, for `kCount` vectors from `first`.
-  template <int kRows, int kCount>
-  static void DotRows(const MatvecCall& call, int64_t top, int64_t first) {
-    const int64_t columns = call.columns, group = call.group, groups = columns / group;
+  template <int kRows, int kCount, typename Size>
+  static void DotRows(const MatvecCall& call, int64_t top, int64_t first, Size group) {
+    const int64_t columns = call.columns, groups = columns / group;
     const float* vectors = call.vectors + first * kParts * columns;
     const auto* matrix = static_cast<const Stored*>(call.matrix) + top * columns;
-    Floats sums[kRows][kCount] = {};
+    Floats totals[kRows][kCount] = {};
+    float scales[kRows][kLanes];  // Of the next few groups.
     for (int64_t g = 0; g < groups; ++g) {
+      if (Format::kScaled && g % kLanes == 0) {
+        UNROLL for (int row = 0; row < kRows; ++row) {
+          const BFloat16* from = call.scales + (top + row) * groups + g;
+          PrefetchToL2(from, kMatvecRows * groups);
+          if (groups - g >= kLanes) {
+            Store(scales[row], Load(from));
+          } else {
+            for (int i = 0; i < groups - g; ++i) scales[row][i] = Widened(from[i]);
+          }
+        }
+      }
+      Floats sums[kRows][kCount] = {};
       const auto step = [&](int64_t column, int64_t room) INLINED {
         UNROLL for (int row = 0; row < kRows; ++row) {
           Floats weights[kParts];
           Format::Read(matrix + row * columns + column, room, weights);
-          UNROLL for (int part = 0; part < kParts; ++part) {
-            if (Format::kScaled) weights[part] *= Widened(call.scales[(top + row) * groups + g]);
-            UNROLL for (int i = 0; i < kCount; ++i) {
-              const float* factors = vectors + (i * kParts + part) * columns + column;
-              sums[row][i] += weights[part] * LoadWithin(factors, room);
-            }
+          UNROLL for (int i = 0; i < kCount * kParts; ++i) {
+            const Floats factors = LoadWithin(vectors + i * columns + column, room);
+            sums[row][i / kParts] += weights[i % kParts] * factors;
           }
         }
       };
-      const Stored* ahead = matrix + kMatvecRows * columns;
-      ForEachVector<kRows>(g * group, (g + 1) * group, ahead, columns, step);
+      ForEachVector<kRows>(g * group, group, matrix + kMatvecRows * columns, columns, step);
+      UNROLL for (int row = 0; row < kRows; ++row) {
+        const float scale = Format::kScaled ? scales[row][g % kLanes] : 1;
+        UNROLL for (int i = 0; i < kCount; ++i) totals[row][i] += sums[row][i] * scale;
+      }
     }
     UNROLL for (int row = 0; row < kRows; ++row) {
       UNROLL for (int i = 0; i < kCount; ++i) {
-        call.out[(first + i) * call.rows + top + row] = SumLanes(sums[row][i]);
+        call.out[(first + i) * call.rows + top + row] = SumLanes(totals[row][i]);
       }
     }
   }
@@ -147,7 +161,8 @@ struct Matvec {
         StoreWithin(to, room, LoadWithin(to, room) + sum);
       }
     };
-    ForEachVector<kRows>(tile.left, tile.right, matrix + kMatvecRows * columns, columns, step);
+    const Stored* ahead = matrix + kMatvecRows * columns;
+    ForEachVector<kRows>(tile.left, tile.right - tile.left, ahead, columns, step);
   }
 
   // Calls `run(first, size)` for runs of the vectors, with each size as a constant.
@@ -164,13 +179,20 @@ struct Matvec {
     for (; top + kMatvecRows <= tile.bottom; top += kMatvecRows) {
       InRuns(call.count, [&](int64_t first, auto size) INLINED {
         constexpr int kRows = std::min(kMatvecRows, kRegisters / 2 / size);  // Their sums fit.
-        for (int row = 0; row < kMatvecRows; row += kRows) {
-          DotRows<kRows, size>(call, top + row, first);
+        for (int64_t row = top; row < top + kMatvecRows; row += kRows) {
+          if constexpr (kParts > 1) {
+            constexpr std::integral_constant<int, 16> kUsual;  // A constant leaves no inner loop.
+            if (call.group == kUsual) {
+              DotRows<kRows, size>(call, row, first, kUsual);
+              continue;
+            }
+          }
+          DotRows<kRows, size>(call, row, first, call.group);
         }
       });
     }
     for (; top < tile.bottom; ++top) {
-      for (int64_t i = 0; i < call.count; ++i) DotRows<1, 1>(call, top, i);
+      for (int64_t i = 0; i < call.count; ++i) DotRows<1, 1>(call, top, i, call.group);
     }
   }
 
