@@ -134,7 +134,8 @@ def _for_decoding(graph: Graph, rules: Rules) -> Graph:
     if rules.fusing.device.platform != "cpu":
         return graph
     graph = _motion.read_stacks_in_place(graph)
-    return graph if stablehlo.CPU_UPDATES_BFLOAT16 else _motion.carry_caches_as_bits(graph)
+    keeps_floats = stablehlo.CPU_UPDATES_BFLOAT16 or marks.is_read_again()
+    return graph if keeps_floats else _motion.carry_caches_as_bits(graph)
 
 
 def _roundable(graph: Graph, context: Context) -> list[bool]:

@@ -174,24 +174,27 @@ def test_other_parts_of_a_stack_are_right(part):
     assert error(as_planned(half(fun))(stack, x), fun(jnp.float32(stack), jnp.float32(x))) < 1e-6
 
 
+def decode(stack, caches, x, position):
+    def step(x, inputs):
+        cache = lax.dynamic_update_slice_in_dim(inputs[1], x, position, 0)
+        return layer(x + jax.nn.softmax(x @ cache.T) @ cache, inputs[0])[0], cache
+
+    return lax.scan(step, x, (stack, caches))
+
+
+DECODING = jnp.bfloat16(STACK), jnp.bfloat16(normal(4, 4, 24, 256, scale=0.1)), ROW / 8, 5
+
+
 def test_a_stack_of_caches_is_not_widened():
-    def decode(stack, caches, x, position):
-        def step(x, inputs):
-            cache = lax.dynamic_update_slice_in_dim(inputs[1], x, position, 0)
-            return layer(x + jax.nn.softmax(x @ cache.T) @ cache, inputs[0])[0], cache
-
-        return lax.scan(step, x, (stack, caches))
-
-    args = jnp.bfloat16(STACK), jnp.bfloat16(normal(4, 4, 24, 256, scale=0.1)), ROW / 8, 5
-    program = compiled(half(decode), *args)
+    program = compiled(half(decode), *DECODING)
     assert "f32[4,24,256]" not in program.as_text()
-    expected = decode(*map(jnp.float32, args[:2]), *args[2:])
-    assert error(program(*args), expected) < TOLERANCE["bfloat16"]
+    expected = decode(*map(jnp.float32, DECODING[:2]), *DECODING[2:])
+    assert error(program(*DECODING), expected) < TOLERANCE["bfloat16"]
 
 
-def test_a_stack_that_is_read_in_place_can_be_explained():
-    report = amp.explain(half(STACK_READERS["calls"]))(STACK, ROW)
-    assert str(report) and sum(op.path.count("dot_general") for op in report.ops) >= 2
+def test_decoding_from_a_stack_can_be_inspected():
+    assert "4 products" in str(amp.explain(half(decode))(*DECODING))
+    assert "Largest" in str(amp.diagnose(half(decode))(*DECODING))
 
 
 def test_a_stack_of_few_rows_can_be_differentiated():

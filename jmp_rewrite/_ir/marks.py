@@ -29,6 +29,11 @@ def enclosing() -> Any:
     return _enclosing.value
 
 
+def is_read_again() -> bool:
+    """Whether a report or an enclosing `autocast` will take what is bound for the program's ops."""
+    return bool(labelling.value or enclosing())
+
+
 @contextlib.contextmanager
 def tracing(tag: Hashable = True) -> Iterator[None]:
     """Surrounds the tracing of a function that will be rewritten."""

@@ -43,7 +43,7 @@ def marked(
 
     Its operands are half, or else one is `expanded` from codes.
     """
-    if primitive is not primitives.dot_general_p or _is_read_again():
+    if primitive is not primitives.dot_general_p or marks.is_read_again():
         return result
     sizes = [jnp.size(x) for x in operands]
     is_large = any(isinstance(size, int) and size >= matvec.SMALLEST_MATRIX for size in sizes)
@@ -56,13 +56,8 @@ def marked(
 def runnable(operand: jax.Array) -> jax.Array:
     """An operand of an `einsum` that returns float32, whose product cannot be marked."""
     may_crash = _may_crash(operand.dtype, np.dtype(np.float32))
-    needs_widening = may_crash and not _is_read_again() and default_device().platform == "cpu"
+    needs_widening = may_crash and not marks.is_read_again() and default_device().platform == "cpu"
     return operand.astype(jnp.float32) if needs_widening else operand
-
-
-def _is_read_again() -> bool:
-    """A report, or an enclosing `autocast`, would take what is added for ops of the program."""
-    return bool(marks.labelling.value or marks.enclosing())
 
 
 def _may_crash(operands: np.dtype, result: np.dtype) -> bool:
@@ -153,7 +148,7 @@ def _lower_form(
 
 def _as_a_sum(ctx: mlir.LoweringRuleContext, matrix: Factor) -> tuple[_Form, Stored]:
     """XLA fuses what makes the matrix into a sum, as it does not into a `dot_general`."""
-    matrix = matrix.untransposed()
+    matrix = storage.before_rounding(matrix)
     summed, bands = sorted(1 + axis for axis in matrix.summed), _bands(ctx, matrix)
     # Left to choose layouts, a GPU transposes the matrix to suit several rows.
     fixed = row_major if stablehlo.can_constrain_layouts(ctx) else lambda x: x
@@ -161,7 +156,7 @@ def _as_a_sum(ctx: mlir.LoweringRuleContext, matrix: Factor) -> tuple[_Form, Sto
     def multiply_and_sum(x: jax.Array, stored: Stored) -> jax.Array:
         # Without the barrier, a GPU fuses the terms with the norm that makes `x`, and writes them.
         x = fixed(lax.optimization_barrier(x))
-        terms = jnp.float32(x) * jnp.float32(stored.elements.array)[None]
+        terms = jnp.float32(x) * jnp.float32(stored.elements.array.astype(x.dtype))[None]
         if not summed:
             return terms
         first = summed[0]

@@ -85,14 +85,20 @@ class Stored(NamedTuple):
 
 def as_stored(factor: Factor) -> Stored:
     """An array in memory, or else the operand itself, which XLA must write first."""
-    half, factor = _dtype(factor.value), factor.untransposed()
-    wide = factor
-    while cast := _cast(wide.value, half):
-        wide = wide._replace(value=cast).untransposed()
-    found = _contiguous(wide.value, half)
+    wide = before_rounding(factor)
+    found = _contiguous(wide.value, _dtype(factor.value))
     if stablehlo.is_in_memory(found.array):
         return Stored(wide, found)
+    factor = factor.untransposed()
     return _as_codes(wide, found) or Stored(factor, Contiguous(factor.value))
+
+
+def before_rounding(factor: Factor) -> Factor:
+    """Before its transpositions, and before casts between its own dtype and float32."""
+    half, factor = _dtype(factor.value), factor.untransposed()
+    while source := _cast(factor.value, half):
+        factor = factor._replace(value=source).untransposed()
+    return factor
 
 
 def _cast(value: ir.Value, half: np.dtype) -> ir.Value | None:

@@ -70,7 +70,7 @@ def test_a_half_cache_is_never_widened():
     check(decoder(), cache=cache)
     half = amp.autocast(decoder(), dtype="bfloat16", half_inputs=True)
     results = [v.aval for eqn in equations(half, WEIGHTS, cache, X, 5) for v in eqn.outvars]
-    assert {a.dtype for a in results if a.shape == CACHE.shape} == {cache.dtype}
+    assert {a.dtype.itemsize for a in results if a.shape == CACHE.shape} == {2}
 
 
 def test_a_loop_over_tokens_around_it():

@@ -127,7 +127,9 @@ def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(product_forms, "_GPUS", ("cpu",))
 
 
-@pytest.mark.parametrize("name", ["w @ x", "heads summed", "experts", "a stack", "interleaved"])
+@pytest.mark.parametrize(
+    "name", ["w @ x", "a tied table", "heads summed", "experts", "a stack", "interleaved"]
+)
 def test_a_gpus_form_is_right(name, as_on_a_gpu):
     fun, shape, summed, x = (IN_PLACE | OTHERS)[name]
     assert " dot(" not in check(fun, quantized(shape, 4, summed), rows(*x)).as_text()
