@@ -32,7 +32,7 @@ def carry_caches_as_bits(graph: Graph) -> Graph:
 
 def _caches(node: Node) -> dict[int, int]:
     """For each result that is such a cache, its operand."""
-    if not node.call or node.remark is not Reason.IN_PLACE or node.name != "scan":
+    if not node.call or Reason.IN_PLACE not in node.remarks or node.name != "scan":
         return {}
     (body,) = node.bodies
     return {
