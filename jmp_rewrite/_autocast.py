@@ -15,7 +15,7 @@ from jmp_rewrite._ir import marks
 from jmp_rewrite._ir.reasons import Reason
 from jmp_rewrite._loss_scaling import is_scaling, unscaled
 from jmp_rewrite._policy import FULL_DTYPES, Policy, check_policy, dtype_name
-from jmp_rewrite._rewrite import rewrite, run_widened
+from jmp_rewrite._rewrite import Rewrite, run_widened
 from jmp_rewrite._warn_once import warn_once
 
 _P = ParamSpec("_P")
@@ -115,7 +115,7 @@ class Autocast:
                 return self._as_written(fun, args, kwargs)
         with marks.tracing(requested if bare else True), unscaled.undecided() as unscaled_updates:
             traced = self._trace(fun, args, kwargs)
-        rewritten = rewrite(traced, policy)
+        rewritten = Rewrite(traced, policy)
         for message in (*_warnings.about_policy(policy), *rewritten.warnings):
             self._warn(message)
         if unscaled_updates and _warnings.has_float16_gradients(rewritten.plan):

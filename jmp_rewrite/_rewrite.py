@@ -1,10 +1,10 @@
-"""The stages in a row: keep, fuse, plan, fit into a memory budget, and emit."""
+"""The stages in a row: keep, move, fuse, plan, fit into a memory budget, and emit."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
+from jax.core import Tracer
 
 from jmp_rewrite import _budget, _compat, _fuse, _motion, _warnings
 from jmp_rewrite._boundary import Traced, is_half
@@ -25,87 +25,86 @@ from jmp_rewrite._policy import Policy, half_dtype
 from jmp_rewrite._warn_once import warn_once
 
 
-class Rewrite(NamedTuple):
-    plan: Plan
-    plain: Plan | None  # A cheaper one for when nothing is differentiated, if there is one.
-    dtypes: list[Any]  # Of the outputs.
-    warnings: list[str]
-    for_derivative: dual.Planner | None = None  # Unless `plan` serves every derivative.
+class Rewrite:
+    """One function's plans, for when JAX differentiates it and for when it does not.
 
-    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        if self.for_derivative is None:
-            return self._run(self.plan, *inputs)
-        return dual.run(self._run, self.plain or self.plan, self.for_derivative, inputs)
+    A derivative rule plans late, so this holds on to no tracer.
+    """
 
-    def _run(self, planned: Plan, *inputs: Any) -> list[Any]:
-        """Returns outputs of exactly the promised types."""
-        graph, half = planned.graph, planned.rules.half
-        given = zip(inputs, graph.inputs, planned.in_formats, strict=True)
-        operands = [_in_dtype(x, format.dtype if format else v.dtype) for x, v, format in given]
-        promised = list(zip(graph.outputs, self.dtypes, strict=True))
-        formats = tuple(half if v.dtype != dtype == half.dtype else None for v, dtype in promised)
-        program = emit(planned, formats, planned is not self.plain)
-        if planned is self.plain:
-            program = _for_decoding(program, planned.rules)
-        outputs = interpreter.run(program, operands)
-        return [_with_type(x, v, dtype) for x, (v, dtype) in zip(outputs, promised, strict=True)]
+    def __init__(self, traced: Traced, policy: Policy) -> None:
+        graph, closed_over = build.build(traced.jaxpr), traced.inputs[: traced.closed_over]
+        self._rules, self._tile_bytes = rules_of(policy), policy.tile_bytes
+        self._share = None if policy.memory_budget == 1 else policy.memory_budget
+        self._known = {i: x for i, x in enumerate(closed_over) if not isinstance(x, Tracer)}
+        self._halves = [x.dtype if is_half(x) else None for x in traced.inputs]
+        self._dtypes = _output_dtypes(graph, traced.inputs)
+        self._is_labelled = marks.labelling.value
+        self._may_have_a_rule = _compat.fits_a_custom_rule(traced.jaxpr)
+        self._fitted: dict[tuple[bool, ...], Plan] = {}
 
+        marked, unmatched = _marked(graph, policy)
+        self._unfused = _motion.sink_expansions(marked)
+        self._graph, self._context = self._fused(self._unfused, self._tile_bytes)
+        self.plan = plan(self._graph, self._context)  # If every input has a tangent.
+        self._plain = self._cheaper_without_a_derivative()
+        self.warnings = [
+            *(_warnings.about_an_unmatched_glob(*entry) for entry in unmatched),
+            *_warnings.about_products(self.plan),
+            *_warnings.about_attention(self._graph, policy),
+            *_warnings.about_float8(self.plan),
+            *([] if self._share is None else _budget.about_gradients(self._graph)),
+        ]
 
-def rewrite(traced: Traced, policy: Policy) -> Rewrite:
-    graph, rules = build.build(traced.jaxpr), rules_of(policy)
-    dtypes = _output_dtypes(graph, traced.inputs)
-    marked, unmatched = _marked(graph, policy)
-    marked = _motion.sink_expansions(marked)
-    # A budget fuses again in a derivative rule, which must hold on to no tracer.
-    closed_over = enumerate(traced.inputs[: traced.closed_over])
-    known = {i: x for i, x in closed_over if not isinstance(x, jax.core.Tracer)}
-    halves = [x.dtype if is_half(x) else None for x in traced.inputs]
-    is_labelled, may_have_a_rule = marks.labelling.value, _compat.fits_a_custom_rule(traced.jaxpr)
+    def __call__(self, inputs: Sequence[Any]) -> list[jax.Array]:
+        if self._may_have_a_rule and (self._plain or self._share is not None):
+            return dual.run(self._run, self._plain or self.plan, self._for_derivative, inputs)
+        return self._run(self._for_derivative((True,) * len(inputs)), *inputs)
 
-    def fused(tile_bytes: int | None, graph: Graph = marked) -> tuple[Graph, Context]:
-        graph = _fuse.fuse(graph, rules.fusing._replace(tile_bytes=tile_bytes), known)
-        graph = paths.unshared(graph) if is_labelled else graph
-        return graph, _context(graph, rules, halves, dtypes)
+    def _fused(self, graph: Graph, tile_bytes: int | None) -> tuple[Graph, Context]:
+        graph = _fuse.fuse(graph, self._rules.fusing._replace(tile_bytes=tile_bytes), self._known)
+        graph = paths.unshared(graph) if self._is_labelled else graph
+        return graph, _context(graph, self._rules, self._halves, self._dtypes)
 
-    graph, context = fused(policy.tile_bytes)
-    planned, plain = plan(graph, context), None
-    if any(map(_sums_gradients, graph.walk())) and may_have_a_rule:
-        in_place = _motion.update_in_place(marked)
-        plain_graph, same = (
-            (graph, context) if in_place is marked else fused(policy.tile_bytes, in_place)
-        )
-        plain = plan(plain_graph, same._replace(rules=rules._replace(differentiated=False)))
+    def _cheaper_without_a_derivative(self) -> Plan | None:
+        """Loops can then hold their weights in half, and read and update stacks in place."""
+        if not self._may_have_a_rule or not any(map(_sums_gradients, self._graph.walk())):
+            return None
+        graph, context = self._graph, self._context
+        if (in_place := _motion.update_in_place(self._unfused)) is not self._unfused:
+            graph, context = self._fused(in_place, self._tile_bytes)
+        plain = plan(graph, context._replace(rules=self._rules._replace(differentiated=False)))
         formats = lambda p: [step.operands for step in p.walk() if _sums_gradients(step.node)]
-        is_unmoved = in_place is marked and _for_decoding(graph, rules) is graph
-        plain = None if is_unmoved and formats(plain) == formats(planned) else plain
-    warnings = [
-        f"{reason.name.lower()} entry {glob!r} matches no op. Paths look like "
-        "'/encoder/Dense_0/dot_general:3'; explain(fun)(*args).ops lists them."
-        for reason, glob in unmatched
-    ]
-    warnings += _warnings.about_products(planned) + _warnings.about_attention(graph, policy)
-    warnings += _warnings.about_float8(planned)
-    share = None if policy.memory_budget == 1 else policy.memory_budget
-    warnings += [] if share is None else _budget.about_gradients(graph)
+        is_moved = _for_decoding(graph, self._rules) is not self._graph
+        return plain if is_moved or formats(plain) != formats(self.plan) else None
 
-    @functools.cache
-    def for_derivative(moving: tuple[bool, ...]) -> Plan:
-        whole = plan(graph, context.with_tangents(moving)) if plain else planned
-        if share is None:
+    def _for_derivative(self, moving: tuple[bool, ...]) -> Plan:
+        """`moving` says which inputs have tangents."""
+        whole = plan(self._graph, self._context.with_tangents(moving)) if self._plain else self.plan
+        if self._share is None:
             return whole
 
         def tiled(tile_bytes: int) -> tuple[Graph, Context]:
-            graph, context = fused(tile_bytes)
+            graph, context = self._fused(self._unfused, tile_bytes)
             return graph, context.with_tangents(moving)
 
-        fitted, warning = _budget.fit(whole, share, moving, None if policy.tile_bytes else tiled)
-        if warning:
-            warn_once(warning, set())
-        return fitted
+        if moving not in self._fitted:
+            tiling = None if self._tile_bytes else tiled
+            self._fitted[moving], warning = _budget.fit(whole, self._share, moving, tiling)
+            if warning:
+                warn_once(warning, set())
+        return self._fitted[moving]
 
-    if may_have_a_rule and (plain or share is not None):
-        return Rewrite(planned, plain, dtypes, warnings, for_derivative)
-    return Rewrite(for_derivative((True,) * len(graph.inputs)), None, dtypes, warnings)
+    def _run(self, planned: Plan, *inputs: Any) -> list[jax.Array]:
+        """Returns outputs of exactly the promised types."""
+        graph, half, is_plain = planned.graph, planned.rules.half, planned is self._plain
+        given = zip(inputs, graph.inputs, planned.in_formats, strict=True)
+        operands = [_in_dtype(x, format.dtype if format else v.dtype) for x, v, format in given]
+        promised = list(zip(graph.outputs, self._dtypes, strict=True))
+        formats = tuple(half if v.dtype != dtype == half.dtype else None for v, dtype in promised)
+        program = emit(planned, formats, not is_plain)
+        program = _for_decoding(program, planned.rules) if is_plain else program
+        outputs = interpreter.run(program, operands)
+        return [_with_type(x, v, dtype) for x, (v, dtype) in zip(outputs, promised, strict=True)]
 
 
 def run_widened(traced: Traced) -> list[Any]:

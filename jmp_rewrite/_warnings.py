@@ -29,6 +29,13 @@ def has_float16_gradients(planned: Plan) -> bool:
     )
 
 
+def about_an_unmatched_glob(field: Reason, glob: str) -> str:
+    return (
+        f"{field.name.lower()} entry {glob!r} matches no op. Paths look like "
+        "'/encoder/Dense_0/dot_general:3'; explain(fun)(*args).ops lists them."
+    )
+
+
 def about_products(planned: Plan) -> list[str]:
     steps = planned.walk()
     warnings = [

@@ -12,7 +12,7 @@ from jmp_rewrite._ir.graph import Node, Value, needed_for
 from jmp_rewrite._ir.ops import Cost
 
 SELECTIONS = frozenset(["slice", "dynamic_slice", "gather", "split", "unstack"])
-_FREE = frozenset(["stack", "sharding_constraint", "reshard", "layout_constraint"])
+_FREE = frozenset(["stack", "sharding_constraint", "reshard", "layout_constraint", "row_major"])
 _HALF_BYTES = 2
 _MOST_PER_CODE = 32  # Single bits, packed in an int32.
 _LARGEST_CODEBOOK = 256

@@ -150,18 +150,17 @@ def _as_a_sum(ctx: mlir.LoweringRuleContext, matrix: Factor) -> tuple[_Form, Sto
     """XLA fuses what makes the matrix into a sum, as it does not into a `dot_general`."""
     matrix = storage.before_rounding(matrix)
     summed, bands = sorted(1 + axis for axis in matrix.summed), _bands(ctx, matrix)
-    # Left to choose layouts, a GPU transposes the matrix to suit several rows.
-    fixed = row_major if stablehlo.can_constrain_layouts(ctx) else lambda x: x
 
     def multiply_and_sum(x: jax.Array, stored: Stored) -> jax.Array:
         # Without the barrier, a GPU fuses the terms with the norm that makes `x`, and writes them.
-        x = fixed(lax.optimization_barrier(x))
+        # Left to choose layouts, it transposes the matrix to suit several rows.
+        x = row_major(lax.optimization_barrier(x))
         terms = jnp.float32(x) * jnp.float32(stored.elements.array.astype(x.dtype))[None]
         if not summed:
             return terms
         first = summed[0]
         terms = terms.reshape(*terms.shape[:first], bands, -1, *terms.shape[first + 1 :])
-        return lax.optimization_barrier(fixed(terms.sum([a + 1 for a in summed]))).sum(first)
+        return lax.optimization_barrier(row_major(terms.sum([a + 1 for a in summed]))).sum(first)
 
     return multiply_and_sum, Stored(matrix, storage.Contiguous(matrix.value))
 

@@ -17,7 +17,7 @@ from jmp_rewrite._peephole import marking
 
 _NOTE = Note(Reason.EXPANDED, added=True)
 # For 4-bit codes, which XLA wants a matmul to sum along their last axis.
-_ROW_MAJOR = Function("layout_constraint", lambda x: [row_major(x)])
+_ROW_MAJOR = Function("row_major", lambda x: [row_major(x)])
 
 
 def expand_just_in_time(graph: Graph, differentiated: bool) -> Graph:

@@ -105,3 +105,18 @@ def test_vmap_over_positions():
     args = WEIGHTS, CACHE, X, jnp.array([1, 7])
     actual = as_planned(mapped(amp.autocast(decoder(), dtype="bfloat16")))(*args)
     assert error(actual, mapped(decoder())(*args)) < 0.01
+
+
+def test_a_sharded_cache_is_not_gathered():
+    mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))
+    put = lambda x, *spec: jax.device_put(x, jax.NamedSharding(mesh, jax.P(*spec)))
+    args = put(WEIGHTS), put(CACHE, None, "d"), put(X, "d"), jnp.int32(5)
+    compiled = jax.jit(amp.autocast(decoder(), dtype="bfloat16")).lower(*args).compile()
+    assert "all-gather" not in compiled.as_text()
+    assert error(compiled(*args), jax.jit(decoder())(*args)) < 0.01
+
+
+def test_it_exports():
+    args = WEIGHTS, CACHE, X, jnp.int32(5)
+    exported = jax.export.export(jax.jit(amp.autocast(decoder(), dtype="bfloat16")))(*args)
+    assert error(exported.call(*args), jax.jit(decoder())(*args)) < 0.01
