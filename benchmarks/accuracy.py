@@ -1,6 +1,23 @@
 """Compares the error of `autocast` with that of casting by hand, on published models.
 
-Run it as `python -m benchmarks.accuracy`. It needs the `accuracy` extra.
+Run it as `python -m benchmarks.accuracy`. It needs the `accuracy` extra. It fails if an error under
+`autocast` is not finite, or is above 1.1 times a finite error by hand.
+
+- By hand is `dtype=` on the Flax class of transformers 4.57, with float32 parameters and loss.
+- All the parameters' gradients count as one vector. Outputs at padding are left out.
+- In float16, both sides have one loss scale. It starts at 32768, and halves until no side with
+  finite outputs has gradients that overflow.
+- XLA's excess precision, which may skip a rounding to half, is off unless `--excess-precision`.
+- Dropout is off, and BatchNorm uses its stored statistics.
+
+The inputs, outputs and losses are these:
+
+- Decoders get 16 padded sentences, and give logits. The loss is that of the next token.
+- Encoders get both halves of each sentence, and give mean-pooled unit embeddings. The loss is the
+  cosine distance between the halves.
+- T5 gets the first halves, and gives logits. The loss is that of the second halves.
+- ViT and ResNet get 24 and 8 crops and flips of scikit-learn's two photos, and give logits.
+- Whisper gets two seconds of synthetic voiced sound. The loss is that of four sentences.
 """
 
 import argparse

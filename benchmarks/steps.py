@@ -1,4 +1,25 @@
-"""The step that is measured for each model, mode and variant."""
+"""The step that is measured for each model, mode and variant.
+
+Modes:
+    apply: Float32 logits from float32 parameters. Batch norms use running moments.
+    grad: `jax.value_and_grad` of the loss alone.
+    train: Loss, gradients, running moments and the update, with the state donated. Image models
+        use SGD with momentum, and decoders AdamW.
+    decode: The GPT generates 64 tokens in one loop, from weights that are stored in half.
+    tune: A large Llama's whole AdamW step, with half weights and 8-bit moments.
+    lora: An AdamW step of rank-16 adapters on every matrix of its layers. Here and in `tune`,
+        `autocast` has a memory budget, and code by hand recomputes every layer.
+    token: It decodes one token for each row, with a donated bfloat16 cache under `scan`.
+
+Variants:
+    float32: The model as written, at JAX's default precision: TF32 products on an H100.
+    by-hand: What Flax's `dtype=bfloat16` does. Parameters, norm statistics and the loss are
+        float32. Activations, the residual stream and the attention softmax are bfloat16.
+    by-hand-kernel: The same, calling the attention kernel by hand.
+    jmp: A JMP policy casts parameters and inputs. Norm statistics and the loss stay float32.
+    autocast-*: `autocast` on the float32 model, under one of `POLICIES`. In float16, `train` adds
+        dynamic loss scaling. The 8-bit and 4-bit variants start from quantized weights.
+"""
 
 import dataclasses
 import functools

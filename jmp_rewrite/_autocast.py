@@ -56,13 +56,16 @@ def autocast(
         Array([8., 8.], dtype=float32)
 
     Args:
-        fun: Any callable. One that is a pytree, like an Equinox module, stays a pytree.
+        fun: Any callable. One that is a pytree, like an Equinox module, stays a pytree. Leaves of
+            its arguments that are neither JAX arrays nor floating NumPy arrays are not traced.
+            Without `fun`, the result is a decorator.
         dtype: `"bfloat16"`, `"float16"`, `"float8"`, `"auto"`, or `"float32"` for no rewrite. It
             overrides the policy's.
         policy: Defaults to that of `policy_scope`, then that of `enable`, then `Policy()`.
         half_inputs: Whether float32 code may be given half arguments, such as those from
             `cast_inputs`. They are traced as float32, and not widened in memory. An output that
-            is such an argument, or an in-place update of one, comes back in its dtype.
+            is such an argument, or an in-place update of one, comes back in its dtype, and so does
+            its gradient. That holds when the rewrite is off, too.
 
     Returns:
         A function with the signature and the output types of `fun`.

@@ -1,6 +1,15 @@
 """What is known of each accelerator: its half dtype, its memory and its speed.
 
-To add an architecture or a model, add a row. docs/devices.md gives the sources.
+To add an architecture or a model, add a row. The sources of the dtypes are these:
+
+- NVIDIA's tensor cores take float16 from compute capability 7.0, and bfloat16 from 8.0:
+  https://nvidia.github.io/TransformerEngine/support_matrix.html
+- AMD's float16 needs `v_dot2_f32_f16`, which gfx906, gfx1011 and gfx1012 have and gfx900 and
+  gfx1010 lack: https://gist.github.com/rigred/a2c6b98be16008f97dd9e899ec80fa87, and
+  `has_fast_fp16_support` in XLA's `RocmComputeCapability`. Neither lists the APUs gfx909, gfx90c
+  and gfx1013, which get the answer of gfx900 and gfx1010.
+- AMD's bfloat16 is `has_bf16_dtype_support` in the same class. That includes gfx908, which gets
+  float16 here because the `bf16_1k` matrix instructions begin with gfx90a (the same table).
 """
 
 import contextlib

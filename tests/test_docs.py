@@ -1,7 +1,8 @@
-"""The code in the README, the docs and the docstrings runs."""
+"""The code in the README, the docs and the docstrings runs, and their links and names are real."""
 
 import doctest
 import importlib
+import inspect
 import pkgutil
 import re
 from pathlib import Path
@@ -66,3 +67,52 @@ def test_docstring(example):
     example.globs.update({name: getattr(amp, name) for name in amp.__all__})
     example.globs.update(jax=jax, jnp=jax.numpy, optax=optax, amp=amp)
     assert doctest.DocTestRunner(verbose=False).run(example).failed == 0
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```$", "", page.read_text("utf-8"), flags=re.MULTILINE | re.DOTALL)
+
+
+def links(page):
+    """The file and the anchor of each relative link."""
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)$", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda p: p.name)
+def test_links_resolve(page):
+    for target, anchor in links(page):
+        assert target.exists()
+        assert not anchor or anchor in anchors(target), target.name
+
+
+def test_the_readme_lists_every_page():
+    assert {page.resolve() for page in PAGES[1:]} <= {target for target, _ in links(PAGES[0])}
+
+
+def test_the_code_names_only_pages_that_exist():
+    for source in [*ROOT.glob("jmp_rewrite/**/*.py"), *ROOT.glob("benchmarks/**/*.py")]:
+        for path in re.findall(r"docs/[\w/-]+\.\w+", source.read_text("utf-8")):
+            assert (ROOT / path).exists(), source
+
+
+def test_the_architecture_names_only_files_that_exist():
+    paths = re.findall(r"`(\w[\w/]*(?:/|\.py))`", prose(ROOT / "docs/architecture.md"))
+    found = lambda path: (ROOT / path).exists() or any(ROOT.glob(f"jmp_rewrite/**/{path}"))
+    assert paths and [path for path in paths if not found(path)] == []
+
+
+@pytest.mark.parametrize("name", amp.__all__)
+def test_the_api_page_has_each_public_name_with_its_signature(name):
+    listed = re.search(rf"`{name}(\(.*?\))?`", prose(ROOT / "docs/api.md"))
+    assert listed
+    if listed[1]:
+        written = inspect.signature(eval(f"lambda {listed[1][1:-1]}: None"))
+        real = inspect.signature(getattr(amp, name)).parameters.values()
+        assert list(written.parameters.values()) == [p.replace(annotation=p.empty) for p in real]

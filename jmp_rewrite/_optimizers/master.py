@@ -34,7 +34,8 @@ def with_master_weights(
 
     Args:
       optimizer: The whole optimizer, with its learning rate, clipping and `with_8bit_state`. Only
-        `with_loss_scaling` goes outside. Extra arguments of `update` are passed on.
+        `with_loss_scaling`, and Optax wrappers that leave the updates alone, go outside. `update`
+        needs `params`, and passes extra arguments on.
       bits: The bits of a whole weight. 32 is float32. 24 saves a byte, and rounds at random.
     """
     inner = with_extra_args(optimizer, "with_master_weights")

@@ -82,9 +82,10 @@ def documented():
     text = (Path(__file__).parents[2] / "docs/dtypes.md").read_text("utf-8")
     tables = re.findall(r"^\| its result reaches .*?\n\n", text, re.MULTILINE | re.DOTALL)
     for table, demand in zip(tables, (FLOAT32, WIDE), strict=True):
-        head, _, *rows = ([c.strip() for c in s.split("|")[1:-1]] for s in table.split("\n")[:-2])
-        for cause, *cells in rows:
-            yield pytest.param(cause, demand, dict(zip(head[1:], cells, strict=True)), id=cause)
+        kinds = [kind for kind in KINDS if kind != "mix" or demand == FLOAT32]
+        for cause, through in re.findall(r"^\| (.*) \| (.*) \|$", table, re.MULTILINE)[2:]:
+            cells = dict.fromkeys(kinds, "") | {k.strip("()"): k for k in through.split(", ")}
+            yield pytest.param(cause, demand, cells, id=cause)
 
 
 @pytest.mark.parametrize(("cause", "demand", "cells"), list(documented()))
@@ -113,7 +114,7 @@ def test_what_dilutes_a_cause_lets_a_convolutions_result_be_rounded_again(cause,
     def is_diluted(kind):
         return is_stored_in_half(lambda y: y * 2, lambda y: READERS[cause](KINDS[kind](y)))
 
-    assert list(filter(is_diluted, cells)) == [kind for kind, cell in cells.items() if cell == "~"]
+    assert list(filter(is_diluted, cells)) == [kind for kind, cell in cells.items() if "(" in cell]
 
 
 def softplus(y):

@@ -103,6 +103,7 @@ def _tracing_tokamax(target: _compat.Target) -> _Context | None:
 
 
 def _refused_by_tokamax(args: KernelArgs, device: Device) -> str | None:
+    # Its `supported_on` takes TPUs from v5.
     if _devices.tpu_generation(device) < 5 and _nvidia_version(device) not in _TOKAMAX_GPUS:
         return _wrong_device(device)
     if importlib.util.find_spec("tokamax") is None:

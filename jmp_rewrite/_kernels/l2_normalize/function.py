@@ -29,7 +29,8 @@ def l2_normalize(
     Args:
         x: A floating or complex array. Half inputs get float32 arithmetic.
         axis: The axis or axes to normalize over. `None` is the whole array.
-        epsilon: A floor under the sum of squares, so that a zero row gives zeros.
+        epsilon: A floor under the sum of squares, so that a zero row gives zeros. It is at least
+            the smallest normal number of the arithmetic's dtype.
         do_fusion: Whether to use the fused kernels. The meaning is the same either way, but they
             are a `custom_vjp`, so plain `jax.jvp` needs `False`.
 
