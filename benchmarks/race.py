@@ -19,6 +19,7 @@ from benchmarks import gpu, steps, workers
 from benchmarks.models import GPT, LARGE, MODELS, Llama, ResNet, named
 from benchmarks.report import Case, Figures, Report
 
+# Under `torch.autocast`, with its fused attention and optimizer: eager, and with `torch.compile`.
 TORCH = ("torch-bf16", "torch-compiled")
 _HALF = ("by-hand", "by-hand-kernel", "autocast-bf16")
 _USUAL = ("float32", *_HALF, "autocast-8bit", "autocast-4bit", *TORCH)

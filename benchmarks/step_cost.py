@@ -2,7 +2,9 @@
 
     python -m benchmarks.step_cost
 
-It compiles the steps for an H100, and runs nothing. `benchmarks.race` runs them.
+It compiles the steps for an H100, and runs nothing. `benchmarks.race` runs them. Nothing is
+autotuned, and matmuls stay in cuBLAS. `--merge` joins partial runs of either command, from one
+device and JAX version, into one table and chart.
 """
 
 import argparse
