@@ -52,8 +52,8 @@ def refusal(flags, capsys):
 @pytest.mark.parametrize(
     "way",
     [
-        "",
         "--lora=8 --bits=4",
+        slow(""),
         slow("--lora=8 --bits=8 --memory-budget=0"),
         slow("--lora=8 --accumulate=2"),
         slow("--accumulate=2 --memory-budget=0"),
@@ -61,12 +61,20 @@ def refusal(flags, capsys):
         slow("--lora=8 --dtype=float32"),
     ],
 )
-def test_it_learns_resumes_exports_and_generates(way, tmp_path, capsys):
-    train(f"{way} --steps=7")
+def test_it_learns_resumes_exports_and_generates(way, tmp_path, capsys, monkeypatch):
+    save = Checkpoints.save
+
+    def save_and_keep_the_first(checkpoints, step, state):
+        save(checkpoints, step, state)
+        if step == 50:
+            shutil.copytree("uninterrupted", "finetuned")
+
+    monkeypatch.setattr(Checkpoints, "save", save_and_keep_the_first)
+    uninterrupted = train(f"{way} --steps=150 --save-every=50 --checkpoints=uninterrupted")
     run(f"{way} --steps=150 --save-every=150 --export=tuned")
     output = capsys.readouterr().out
-    before, stopped, resumed, after = map(float, re.findall(r"Test loss at step \d+: (.*)", output))
-    assert before > stopped == resumed and after < 0.1 * before
+    before, *_, after = map(float, re.findall(r"Test loss at step \d+: (.*)", output))
+    assert "Resuming from step 50" in output and after < 0.1 * before
     assert output.endswith("two three four five six seven one\n")
     assert [path.name for path in (tmp_path / "finetuned").iterdir()] == ["150"]
 
@@ -75,10 +83,21 @@ def test_it_learns_resumes_exports_and_generates(way, tmp_path, capsys):
     exported = optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, 1:]).mean()
     assert exported == pytest.approx(after, rel=0.02, abs=1e-4)
 
-    uninterrupted = train(f"{way} --steps=150 --save-every=150 --checkpoints=again")
     saved = Checkpoints(tmp_path / "finetuned").restore(jax.eval_shape(lambda: uninterrupted))
     jax.tree.map(np.testing.assert_array_equal, saved, uninterrupted)
     assert (list(saved.params) == ["adapters"]) == ("--lora" in way)
+
+
+def test_full_training_learns_in_five_bytes_a_weight(capsys):
+    train("--steps=30")
+    size, before, after = map(float, re.findall(r"\d+\.\d+", capsys.readouterr().out))
+    assert size < 5.2 and before > 4 and after < 0.1
+
+
+@pytest.mark.slow
+def test_more_steps_are_the_same_as_one_long_run():
+    train("--steps=3")
+    assert error(train("--steps=14"), train("--steps=14 --checkpoints=long")) == 0
 
 
 @pytest.mark.slow
@@ -101,7 +120,7 @@ def test_full_training_starts_from_more_bits_than_bfloat16_has(tmp_path, dtype):
 @pytest.mark.slow
 def test_a_step_that_is_not_finite_is_not_saved(tmp_path):
     tensors = read_tensors(tmp_path / "model")
-    tensors["model.norm.weight"] = tensors["model.norm.weight"] * jnp.bfloat16(np.inf)
+    tensors["model.norm.weight"] = np.full_like(tensors["model.norm.weight"], np.inf)
     save_file(tensors, tmp_path / "model/model.safetensors")
     with pytest.raises(SystemExit, match="Step 1 is not finite"):
         run("--steps=1")
