@@ -18,11 +18,12 @@ def load(published: Published, shapes: Params, bits: int | None = None) -> Param
     config = published.config
     of_one_layer = {key: x.update(shape=(1, *x.shape[1:])) for key, x in shapes["layers"].items()}
     small_model = shapes | dict(layers=of_one_layer)
+    tokens = np.zeros((1, 33), np.int32)  # Only for tracing, so any length will do.
 
     def convert(key: str, values: np.ndarray | Params) -> Params:
         if bits:  # The model's other arrays are given as shapes, and only these are quantized.
             quantize = amp.quantize_inputs(config.model.loss, bits=bits)
-            values = quantize(small_model | {key: values}, np.zeros((1, 33), np.int32))[0][key]
+            values = quantize(small_model | {key: values}, tokens)[0][key]
         cast = lambda like, x: x if isinstance(x, amp.Quantized) else jnp.asarray(x, like.dtype)
         return jax.tree.map(cast, shapes[key], values)
 
