@@ -13,6 +13,7 @@ from typing import Any
 import jax
 
 from jmp_rewrite._boundary.wrapping import as_pytree
+from jmp_rewrite._quantized import is_quantized
 
 
 @dataclasses.dataclass(frozen=True)
@@ -177,4 +178,5 @@ def _hide(tree: Any, nodes: list[Any]) -> Any:
 
 
 def _reveal(tree: Any, nodes: list[Any]) -> Any:
-    return jax.tree.map(lambda x: nodes[x.index] if isinstance(x, _Node) else x, tree)
+    reveal = lambda x: nodes[x.index] if isinstance(x, _Node) else x
+    return jax.tree.map(reveal, tree, is_leaf=is_quantized)  # A tied one stays one object.

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import importlib
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -66,7 +68,9 @@ def test_backward_products_do_not_choose_the_axes():
     assert formats(picked(loss)) == CHOSEN
 
 
-def test_a_tied_table_stays_one_array():
+@each("imported", ["jax", "flax.nnx"])  # Arguments are searched for NNX objects once it is loaded.
+def test_a_tied_table_stays_one_array(imported):
+    importlib.import_module(imported)
     f = lambda p, tokens: model(p | dict(head=p["head"].T), tokens)
     small, _ = amp.quantize_inputs(f, bits=4)(PARAMS | dict(head=PARAMS["table"]), TOKENS)
     assert small["head"] is small["table"] and small["table"].scales.shape == (100, 1)
