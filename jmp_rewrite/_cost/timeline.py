@@ -44,7 +44,9 @@ class Timeline(NamedTuple):
         ends = {*self.graph.inputs, *map(buffer_of, self.graph.outputs)}
         spans = {v: span for v, span in self.spans.items() if v not in ends}
         smallest = _NEGLIGIBLE * peak_bytes(spans)
-        lenders = sorted((v.bytes, self.spans[v].start) for v in results if v in self.spans)
+        # A constant, such as a frozen weight's gradient, waits for nothing and is written first.
+        late = (v for v in results if v in self.spans and v.scalar is None)
+        lenders = sorted((v.bytes, self.spans[v].start) for v in late)
         busy = [-1 << start for _, start in lenders]  # A bit for each position.
         for v in sorted((v for v in spans if v.bytes > smallest), key=lambda v: -v.bytes):
             needed = (2 << spans[v].end) - (1 << spans[v].start)

@@ -134,11 +134,12 @@ def _donated(graph: Graph) -> Sequence[Value]:
 
 
 def _fresh_results(graph: Graph, donated: Sequence[Value]) -> Iterator[Value]:
-    """Those that take no argument's place. A gradient never does."""
+    """Those that take no argument's place. A gradient never does, even if it is zero."""
     spare = Counter((v.shape, v.dtype) for v in donated)
     for v in graph.outputs:
         node = buffer_of(v).node
-        if spare[v.shape, v.dtype] and not (node and node.site and node.site.backward):
+        is_a_gradient = v.scalar == 0 or (node and node.site and node.site.backward)
+        if spare[v.shape, v.dtype] and not is_a_gradient:
             spare[v.shape, v.dtype] -= 1
         else:
             yield v

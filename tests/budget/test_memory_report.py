@@ -108,3 +108,10 @@ def test_a_policy_that_names_a_gpus_kernel_is_estimated_for_a_gpu():
 
     with pytest.warns(UserWarning, match="does not take"):
         assert peak(attention="cudnn") == peak(attention="cudnn", device="H100") < peak()
+
+
+def test_the_zero_gradient_of_a_frozen_weight_takes_memory():
+    loss = amp.autocast(lambda x, w: jnp.sin(x @ jax.lax.stop_gradient(w)).sum(), dtype="bfloat16")
+    x, w = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(8, 512), (512, 512)])
+    one, both = (amp.explain(jax.grad(loss, wrt))(x, w).memory.peak for wrt in [0, (0, 1)])
+    assert both == one + size(w)

@@ -1,7 +1,6 @@
 """Which arrays `quantize_inputs` picks, along which axes, and what it refuses."""
 
 import dataclasses
-
 import importlib
 
 import jax
