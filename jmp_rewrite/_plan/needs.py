@@ -46,6 +46,8 @@ def _raised(analysis: Analysis, node: Node, i: int, only_products: bool) -> tupl
         case Family.MOVE if node.is_cast and not node.outputs[0].is_inexact:
             # A one-byte integer is a quantized value, not an index.
             return (Cause.INDEX, _EXACTLY) if node.outputs[0].dtype.itemsize > 1 else (_EXACTLY,)
+        case Family.ADD if node.name == "add_any":  # It only collects a value's cotangents.
+            return ()
         case Family.ADD:
             sides = [analysis.fact(v).provenance for v in node.inputs]
             cancels = differences.cancels_a_product(node, sides, i)
