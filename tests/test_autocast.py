@@ -199,7 +199,9 @@ def test_threads_with_different_dtypes():
         assert list(pool.map(run, HALVES * 8)) == [{dtype} for dtype in HALVES * 8]
 
 
-def test_eager_calls_neither_recompile_nor_grow(caplog):
+def test_eager_calls_neither_recompile_nor_grow(caplog, request):
+    gc.freeze()  # Each collection would search all that earlier tests left.
+    request.addfinalizer(gc.unfreeze)
     block = jax.jit(model)
     body = lambda carry, _: (block(carry), None)
     looped = half(lambda x: lax.scan(body, x, length=2)[0])  # JAX recompiles its eager gradient.

@@ -49,6 +49,7 @@ def expanded(codes, scales):
     return levels * scales.astype(float).repeat(levels.shape[1] // scales.shape[1], 1)
 
 
+@pytest.mark.sweep
 @both_ways
 @pytest.mark.parametrize(
     ("half", "count", "shape"), [("bfloat16", 7, (2, 131, 4113)), ("float16", 1, (3, 2057, 37))]
@@ -63,6 +64,7 @@ def test_floats(multiply, along_rows, half, count, shape):
         assert_is_product(actual, vectors, rounded[1])
 
 
+@pytest.mark.sweep
 @both_ways
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize(

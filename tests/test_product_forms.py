@@ -249,6 +249,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("x", [ROW, ROWS], ids=["one row", "rows"])
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
 def test_transformations(transform, x):

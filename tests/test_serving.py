@@ -238,7 +238,7 @@ def test_a_loop_holds_its_weights_and_cache_in_half_and_its_sums_in_float32(loop
     assert error(as_planned(lambda *a: jax.jvp(half, a, a))(*args), expected) < 2e-2
 
 
-@pytest.mark.parametrize("inner", [lambda f: f, jax.jit])
+@pytest.mark.parametrize("inner", [lambda f: f, pytest.param(jax.jit, marks=pytest.mark.extended)])
 def test_a_long_loop_still_sums_gradients_in_float32(inner):
     def f(w, cache):
         step = lambda s, x: ((s[0].at[0].set(x), s[1] + jnp.tanh(x @ w @ s[0].T).sum()), None)

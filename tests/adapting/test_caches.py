@@ -53,6 +53,7 @@ def check(f, at=5, cache=CACHE, carried=True):
     return [row.reason for row in amp.explain(half)(*args).remarks]
 
 
+@pytest.mark.sweep
 @each("at", [5, -1, 40])
 @each("name", UPDATES)
 def test_each_kind_of_update(name, at):

@@ -78,6 +78,7 @@ SPELLINGS = {
 }
 
 
+@pytest.mark.sweep
 @each("dtype", HALVES)
 @each("name", SPELLINGS)
 def test_a_kernel_takes_it(name, dtype):

@@ -90,7 +90,8 @@ def test_the_gradient_is_the_same(loss):
 
 
 @pytest.mark.parametrize(
-    ("length", "budget", "reverse"), [(6, 0.3, True), (9, 0, True), (23, 0, False)]
+    ("length", "budget", "reverse"),
+    [(6, 0.3, True), (9, 0, True), pytest.param(23, 0, False, marks=pytest.mark.extended)],
 )
 def test_a_split_or_nested_scan_keeps_its_order(length, budget, reverse):
     def loss(args, x):

@@ -36,7 +36,9 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.extended] * ("jit" in n)) for n in MODELS]
+)
 def test_a_lower_budget_is_met_with_more_work(name):
     budgets = 1, 0.7, 0.4, 0
     reports = [report(budget, MODELS[name], PARAMS, X) for budget in budgets]
@@ -47,6 +49,7 @@ def test_a_lower_budget_is_met_with_more_work(name):
     assert work[1] < 1.1  # A checkpoint on every layer runs one product of six again.
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("spelling", [unrolled, scanned])
 @pytest.mark.parametrize("layers", [16, 17])
 def test_it_nests_past_a_checkpoint_on_every_layer(spelling, layers):

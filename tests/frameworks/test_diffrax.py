@@ -11,7 +11,10 @@ diffrax = pytest.importorskip("diffrax", exc_type=ImportError)
 
 @pytest.mark.parametrize(
     ("adjoint", "dtype"),
-    [("RecursiveCheckpointAdjoint", "float16"), ("BacksolveAdjoint", "bfloat16")],
+    [
+        ("RecursiveCheckpointAdjoint", "float16"),
+        pytest.param("BacksolveAdjoint", "bfloat16", marks=pytest.mark.extended),
+    ],
 )
 def test_gradient_of_a_solve(adjoint, dtype):
     def loss(w):

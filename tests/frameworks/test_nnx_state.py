@@ -145,6 +145,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("inside", [True, False], ids=["inside", "outside"])
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_nnx_transforms(name, inside):

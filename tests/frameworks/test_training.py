@@ -185,6 +185,7 @@ def framework(request):
     return request.param, view(state), losses
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", HALVES)
 def test_training_follows_float32_and_skips_an_overflow(framework, dtype):
     setup, expected, expected_losses = framework

@@ -110,6 +110,7 @@ def test_with_tile_bytes_the_blocks_are_recomputed():
     assert max(value.bytes for value in report.saved) <= 4 * shapes(1024)[0].size
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("fields", [{}, {"attention": "blocks"}, {"tile_bytes": 2**12}], ids=str)
 def test_large_scores_are_as_accurate_as_in_a_kernel(fields, dtype):

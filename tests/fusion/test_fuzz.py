@@ -20,17 +20,25 @@ def not_taken(route, seeds, half_code=False):
 
 
 @pytest.mark.parametrize(
-    "first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (6, 12, 18))]
+    "seeds",
+    [
+        range(2),
+        pytest.param(range(2, 6), marks=pytest.mark.extended),
+        *(pytest.param(range(n, n + 6), marks=pytest.mark.slow) for n in (6, 12, 18)),
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("route", routes.ROUTES)
-def test_random_programs_are_rewritten_and_keep_their_meaning(route, first):
-    seeds = range(first, first + 6)
+def test_random_programs_are_rewritten_and_keep_their_meaning(route, seeds):
     assert not_taken(route, seeds) == NOT_TAKEN[route].intersection(seeds)
 
 
+@pytest.mark.parametrize(
+    "seeds", [range(2), pytest.param(range(2, 4), marks=pytest.mark.extended)], ids=str
+)
 @pytest.mark.parametrize("route", routes.ROUTES)
-def test_random_half_code_is_rewritten_like_its_float32_twin(route):
-    assert not_taken(route, range(4), half_code=True) == NOT_TAKEN_IN_HALF[route]
+def test_random_half_code_is_rewritten_like_its_float32_twin(route, seeds):
+    assert not_taken(route, seeds, half_code=True) == NOT_TAKEN_IN_HALF[route].intersection(seeds)
 
 
 # Each with a function of the product, and what spoils its result.

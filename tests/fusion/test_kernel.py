@@ -110,6 +110,7 @@ CASES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", CASES)
 def test_masks(calls, name):
     f, args, is_dense = CASES[name]

@@ -53,6 +53,7 @@ def assert_matches_float64(results, x, g, epsilon=1e-12):
         assert np.all(error <= rounding + 1e-6 * size)
 
 
+@pytest.mark.sweep
 @every_pair
 def test_widths_around_each_vector_and_block_size(run, x_dtype, y_dtype):
     for width in [1, 2, 3, 4, 7, 8, 15, 16, 17, 33, 127, 300, 1024, 1025]:
@@ -60,6 +61,7 @@ def test_widths_around_each_vector_and_block_size(run, x_dtype, y_dtype):
         assert_matches_float64(run(x, g), x, g)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [F32, BF16])
 @pytest.mark.parametrize("shape", [(1, 1), (70_001, 3), (701, 301), (3, 65_537), (2, 196_613)])
 def test_work_split_between_threads(run, shape, dtype):
@@ -67,6 +69,7 @@ def test_work_split_between_threads(run, shape, dtype):
     assert_matches_float64(run(x, g), x, g)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("shape", [(87_400, 48), (14_000, 300), (2, 2**21 + 16)])
 @pytest.mark.parametrize("x_dtype", [F32, BF16])
 def test_results_too_large_for_the_cache(run, shape, x_dtype):

@@ -53,6 +53,7 @@ def kernels_in(text):
     return [name for target in targets for name in ("mosaic", "triton") if name in target]
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(not HAS_TRITON, reason="JAX 0.12.2 dropped Pallas for Triton")
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize(("rows", "width"), [(37, 3), (19, 128), (5, 768), (3, 4097)])

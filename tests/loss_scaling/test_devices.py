@@ -66,6 +66,7 @@ def test_data_parallel_jit():
     check(lambda x: run(jax.device_put(x, sharding)))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("axis_name", [None, "d"])
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_data_parallel_shard_map(axis_name, transform):

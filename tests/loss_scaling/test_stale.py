@@ -30,6 +30,7 @@ def skipped_by(step, state):
     return state.skipped
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("jit_step", [same, jax.jit], ids=["eager step", "jit step"])
 @pytest.mark.parametrize("jit_grad", [same, jax.jit], ids=["eager grad", "jit grad"])
 @pytest.mark.parametrize("jit_update", [same, jax.jit], ids=["eager update", "jit update"])

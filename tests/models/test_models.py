@@ -38,7 +38,11 @@ def loss_and_gradients(model, dtype="float32"):
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [*((name, "bfloat16") for name in ALL_HALF), ("revnet56", "float16"), ("gpt", "float16")],
+    [
+        *((name, "bfloat16") for name in ALL_HALF),
+        pytest.param("revnet56", "float16", marks=pytest.mark.extended),
+        ("gpt", "float16"),
+    ],
 )
 def test_autocast_stays_near_float32(name, dtype):
     loss, grads = loss_and_gradients(TINY[name], dtype)

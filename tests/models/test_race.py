@@ -61,6 +61,7 @@ def test_the_docs_list_every_race():
     assert all(f"`{name}`" in page and race.chosen_cases([name], None) for name in race.RACES)
 
 
+@pytest.mark.extended
 def test_decoding_from_4_bits_gives_the_losses_of_bfloat16():
     cases = [("llama-7b", "token", variant) for variant in ("by-hand", "autocast-4bit")]
     half, small = (jax_runs.prepare(case, tiny=True, seconds=1e-4)() for case in cases)

@@ -32,6 +32,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.sweep
 @each(("bits", "tolerance"), [(8, 0.012), (4, 0.1)])
 @each("name", LAYOUTS)
 def test_groups_lie_along_the_summed_axes(name, bits, tolerance):

@@ -85,6 +85,7 @@ OTHERS = {
 }
 
 
+@pytest.mark.sweep
 @needs_kernel
 @both_widths
 @pytest.mark.filterwarnings("ignore:autocast rewrote none")
@@ -101,6 +102,7 @@ def test_groups_of_bytes_and_many_rows_are_read_in_place():
     assert program.memory_analysis().temp_size_in_bytes < 256 * 2048
 
 
+@pytest.mark.sweep
 @both_widths
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_layouts_are_right(name, bits):

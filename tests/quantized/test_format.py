@@ -37,6 +37,7 @@ def as_documented(q):
     return np.moveaxis(values[..., : q.length], -1, q.axis)
 
 
+@pytest.mark.sweep
 @BITS
 @pytest.mark.parametrize("length", [64, 67, 201, 200, 576, 1031])
 def test_any_length_is_small_accurate_and_as_documented(length, bits):
@@ -63,6 +64,7 @@ def test_zeros_stay_zero(bits):
     assert not np.asarray(amp.dequantize(quantized(w, bits)))[np.asarray(w == 0)].any()
 
 
+@pytest.mark.sweep
 @BITS
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_a_mapped_file_is_read_in_blocks(bits, dtype, tmp_path, monkeypatch, capsys):

@@ -128,6 +128,7 @@ def test_an_nnx_model_is_called_and_kept_by_its_own_names():
         assert error(amp.autocast(quantized.__call__, dtype=dtype)(X), net(X)) < 0.02
 
 
+@pytest.mark.sweep
 @each("bits", [8, 4])
 @each("kind", [AxisType.Auto, AxisType.Explicit])
 @each("hidden", [256, 144], ids=["groups in shards", "groups across shards"])

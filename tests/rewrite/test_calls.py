@@ -94,6 +94,7 @@ CALLS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("outside", [False, True], ids=["grad_of_autocast", "autocast_of_grad"])
 @pytest.mark.parametrize("name", CALLS)
 def test_products_are_half_and_gradients_are_the_users(name, outside):

@@ -36,6 +36,7 @@ LOOKALIKES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("name", LOOKALIKES)
 def test_lookalikes_keep_their_gradient(name, dtype):

@@ -334,6 +334,7 @@ def all_at_once(x):
     return jax.jit(lambda x: jnp.stack([x, x])[1])(-carried)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("via", [lambda x: x, all_at_once], ids=["direct", "through_calls"])
 @pytest.mark.parametrize("name", CASES)
 def test_close_to_float32(name, via):

@@ -59,6 +59,7 @@ def test_a_selection_between_products_keeps_both_derivatives(otherwise, dtype):
     assert error(jax.jvp(half, (X, W), (X, W)), jax.jvp(f, (X, W), (X, W))) < TOLERANCE[dtype]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("activation", [jax.nn.silu, jax.nn.gelu, jax.nn.softplus])
 @pytest.mark.parametrize("norm_first", [False, True])
@@ -113,6 +114,7 @@ def test_repeated_layers_keep_their_own_constants_and_scopes(scoped):
     assert not scoped or all(f"layer{i}" in text for i in range(6))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("mode", ["fill", "clip"])
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_picking_labels_needs_no_scatter(axis, mode):

@@ -36,6 +36,7 @@ def wrap(request):
     return request.param
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("fill", [-1e9, LOWEST])
 @pytest.mark.parametrize("form", ["constant", "added_argument", "selected_argument"])
 def test_a_fully_masked_row(half, dtype, wrap, fill, form):
@@ -81,6 +82,7 @@ def test_a_square_beyond_the_float16_range(half, wrap):
     np.testing.assert_allclose(half(f)(jnp.full((2, 8), 1024.0)), 1)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "feature",
     [
@@ -127,6 +129,7 @@ def test_an_accumulator_that_starts_from_a_half_value(half):
     assert half(f)(jnp.eye(8))[0, 0] == 5001
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("computed", [False, True], ids=["parameter", "product"])
 @pytest.mark.parametrize(
     "repeat",
@@ -154,6 +157,7 @@ def test_the_gradient_of_a_weight_that_many_calls_share(half):
     assert (jax.grad(half(f))(jnp.ones((8, 8))) == 300).all()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "branch",
     [
@@ -172,6 +176,7 @@ def test_a_product_joins_the_residual_stream_in_float32(half, dtype, wrap, branc
     assert set(products(jax.grad(lambda *a: half(f)(*a).sum(), 1), *args)) == {dtype}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("normalize", [jax.nn.log_softmax, lambda z: z - jax.nn.logsumexp(z)])
 def test_logits_far_from_zero(half, wrap, normalize):
     def f(h):
