@@ -17,6 +17,7 @@ import jmp_rewrite as amp
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+LONG = {"debug", "fit", "serving", "train"}  # These pages take seconds.
 
 
 def docstring_examples():
@@ -42,7 +43,12 @@ def clean_process(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if "```python" in p.read_text("utf-8")], ids=lambda p: p.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.extended] * (page.stem in LONG))
+        for page in PAGES
+        if "```python" in page.read_text("utf-8")
+    ],
 )
 def test_page(page):
     text = page.read_text("utf-8")

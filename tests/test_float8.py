@@ -133,6 +133,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transformations(name):
     step = jax.jit(TRANSFORMS[name](amp.autocast(mlp, policy=FORCED)))

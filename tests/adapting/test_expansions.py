@@ -94,6 +94,7 @@ def gradient(f):
     return jax.grad(lambda *args: jnp.sin(f(*args)).sum())
 
 
+@pytest.mark.sweep(every=2)
 @each(("format", "reader"), CASES)
 def test_values_stay_and_no_stack_is_expanded(format, reader):
     f, args = build(format, reader)

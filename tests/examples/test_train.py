@@ -36,6 +36,7 @@ def test_only_scaled_float16_survives_tiny_gradients(capsys):
     assert abs(accuracy["float16 + scaling"] - accuracy["float32"]) <= 1
 
 
+@pytest.mark.extended
 def test_the_transformer_learns_and_its_half_cache_matches_a_whole_pass():
     params, test_loss = text.train(amp.Policy(dtype="bfloat16"), steps=40)
     assert test_loss < 3  # Guessing gives 4.85.

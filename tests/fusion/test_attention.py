@@ -22,7 +22,12 @@ CAUSAL, PADDED = FUSED["constant_causal"][0], FUSED["left_padded"][0]
 def test_spellings(name):
     f, told = FUSED[name]
     assert [(row.kernel, row.reason) for row in fusions(f, XLA, X)] == [("xla", told)]
-    assert 0 < largest_error(f, XLA, X) < TOLERANCE["float16"]
+
+
+@pytest.mark.sweep(every=2)
+@pytest.mark.parametrize("name", FUSED)
+def test_a_spelling_keeps_its_meaning(name):
+    assert 0 < largest_error(FUSED[name][0], XLA, X) < TOLERANCE["float16"]
 
 
 @pytest.mark.parametrize("name", UNFUSED)
@@ -101,6 +106,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transformations(name):
     f = lambda x: jnp.sum((PADDED(x) + FUSED["learned_bias"][0](x)) ** 2) / 8

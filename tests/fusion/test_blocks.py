@@ -53,6 +53,7 @@ SKIPPING = {
 }
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("name", SKIPPING)
 def test_hidden_keys_are_not_read(name):
     f, share = SKIPPING[name]
@@ -72,6 +73,7 @@ LOST_ROWS = {
 }
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("name", LOST_ROWS)
 def test_a_row_that_sees_nothing_gets_what_the_code_gives_it(name):
     (row,) = fusions(LOST_ROWS[name], BLOCKS, *QKV)

@@ -49,6 +49,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("route", FAULTS)
 def test_a_wrong_rewrite_is_noticed(monkeypatch, route):
     owner, name, spoil = FAULTS[route]

@@ -42,6 +42,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("name", LOSSES)
 def test_the_logits_never_exist_whole(name):
     f = lambda h, w: LOSSES[name](jax.jit(jnp.matmul)(h, w))
@@ -59,6 +60,7 @@ ATTENTIONS = {
 }
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("name", ATTENTIONS)
 def test_any_score_function_is_tiled(name):
     f = ATTENTIONS[name]

@@ -136,6 +136,7 @@ STACKS = {
 }
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("name", STACKS)
 def test_it_names_the_first_layer_of_a_scan_that_overflows(name):
     f, iteration = STACKS[name]

@@ -47,6 +47,7 @@ CALLS = {
 }
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("call", CALLS)
 def test_it_names_the_overflow_alone_and_its_entry_mends_it(call):
     f = lambda x: CALLS[call](hot)(jnp.tanh(x @ W)) @ W

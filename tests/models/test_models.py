@@ -36,11 +36,12 @@ def loss_and_gradients(model, dtype="float32"):
     return run(jax.value_and_grad(loss), parameters(model), model.batch())
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
         *((name, "bfloat16") for name in ALL_HALF),
-        pytest.param("revnet56", "float16", marks=pytest.mark.extended),
+        ("revnet56", "float16"),
         ("gpt", "float16"),
     ],
 )

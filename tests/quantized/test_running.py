@@ -109,6 +109,7 @@ def linen_in_half():
     return linen(dtype=jnp.bfloat16, param_dtype=jnp.bfloat16)
 
 
+@pytest.mark.sweep(every=2)
 @each("build", [linen, linen_in_half, nnx, equinox, haiku, keras])
 def test_frameworks(build):
     apply, params = build()
