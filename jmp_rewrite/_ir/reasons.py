@@ -88,7 +88,7 @@ class Reason(enum.Enum):
     SENT = "sent between devices in half"
 
     # Adapters, quantized weights and caches.
-    ADAPTED = "returns float32: an adapter is added before the sum is rounded"
+    ADAPTED = "its adapter is added in float32, before the sum is rounded"
     ADAPTER_SUM = "an adapter's sum, which is rounded once"
     ADAPTED_TOO_LATE = "rounded before its adapter is added: it cannot return float32"
     EXPANDED = "its weights are expanded from their codes here, and never saved"

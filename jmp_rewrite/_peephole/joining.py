@@ -34,8 +34,11 @@ def join_adapters(graph: Graph) -> Graph:
         if node not in sums:
             return builder.copy(node, inputs)
         (base, adapter, factor), (result,) = sums[node], node.outputs
+        # float16 has room to enlarge a weight such as `B`, and to shrink an activation.
+        weight = int(_follows_a_product(adapter.inputs[0]))
+        scaled = weight if abs(factor) > 1 else 1 - weight
         joined = [
-            _add_joined(builder, base, pair, axis, factor if i == 0 else 1)
+            _add_joined(builder, base, pair, axis, factor if i == scaled else 1)
             for i, ((axis,), *pair) in enumerate(
                 zip(_dimensions(base)[0], operands[base], operands[adapter], strict=True)
             )
@@ -44,6 +47,11 @@ def join_adapters(graph: Graph) -> Graph:
         return builder.copy(base, joined, [result.aval], params=params)
 
     return pruned(transform(graph, visit))
+
+
+def _follows_a_product(value: Value) -> bool:
+    node = value.node
+    return bool(node and node.inputs and (node.is_product or _follows_a_product(node.inputs[0])))
 
 
 def _add_joined(
@@ -71,9 +79,8 @@ def _sum(graph: Graph, rounding: Node) -> _Sum | None:
         return None
     meshes = jax.sharding.get_abstract_mesh(), result.aval.sharding.mesh
     is_sharded = any(mesh.size > 1 for mesh in meshes)  # The summed axis may be.
-    may_overflow = factor != 1 and result.dtype == jnp.float16
     copied = sum(v.bytes for v in base.inputs)
-    if is_sharded or may_overflow or not _cost.joining_pays(copied, result.bytes):
+    if is_sharded or not _cost.joining_pays(copied, result.bytes):
         return None
     return _Sum(base, adapter, factor)
 

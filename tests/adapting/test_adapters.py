@@ -83,6 +83,15 @@ def test_the_products_are_joined_where_copying_the_weight_is_cheaper(rows, resul
     assert wide_results(half, *arguments(rows, "bfloat16"))[:-1] == results
 
 
+@each("factor", [64, 1 / 64])
+def test_a_factor_keeps_a_joined_float16_product_in_range(factor):
+    f = lambda x, w, a, b, out: (x @ w + factor * (x @ a @ b)) @ out
+    x, w, a, b, out = arguments(2048, "float16")
+    args = x, w, 2000 * a, b / factor / 2000**0.5, out
+    half = amp.autocast(f, dtype="float16")
+    assert error(as_planned(half)(*args), f(*args)) < 0.02
+
+
 def test_gradients_are_right_and_none_is_made_for_the_frozen_weight():
     args = arguments(2048, "bfloat16")
     gradient = lambda f: jax.grad(lambda *args: jnp.sin(f(*args)).sum(), (2, 3))
