@@ -14,7 +14,7 @@ from jax import lax
 from jmp_rewrite import _compat
 from jmp_rewrite._compat import Kind
 from jmp_rewrite._ir import build
-from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, memoized, pruned, remarked, transform
+from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, memoized, pruned, remarked
 from jmp_rewrite._ir.reasons import Reason
 from jmp_rewrite._ir.updates import UPDATES, updated_inputs
 from jmp_rewrite._kernels.layouts import row_major
@@ -24,14 +24,7 @@ from jmp_rewrite._motion.operands import INDEX, Operands
 
 @memoized
 def update_in_place(graph: Graph) -> Graph:
-    graph = operands.in_bodies(graph, update_in_place)
-    if not any(map(_caches, graph.nodes)):
-        return graph
-
-    def visit(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        return _add_scan(builder, node, inputs) if _caches(node) else builder.copy(node, inputs)
-
-    return transform(graph, visit)
+    return operands.replacing(operands.in_bodies(graph, update_in_place), _caches, _add_scan)
 
 
 def _caches(node: Node) -> dict[int, int]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from jmp_rewrite._compat import Kind
 from jmp_rewrite._ir import build, products, spellings
-from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, memoized, pruned, transform
+from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, memoized, pruned
 from jmp_rewrite._kernels import matvec
 from jmp_rewrite._motion import operands
 from jmp_rewrite._motion.operands import INDEX, Operands
@@ -21,13 +21,8 @@ _SLICES = ("slice", "dynamic_slice")
 def read_stacks_in_place(graph: Graph) -> Graph:
     """The same object if nothing changes."""
     graph = _with_readers_inlined(operands.in_bodies(graph, read_stacks_in_place))
-    if not any(map(_stacks, graph.nodes)):
-        return graph
-
-    def visit(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        return _add_scan(builder, node, inputs) if _stacks(node) else builder.copy(node, inputs)
-
-    return pruned(transform(graph, visit))
+    moved = operands.replacing(graph, _stacks, _add_scan)
+    return graph if moved is graph else pruned(moved)
 
 
 def _stacks(node: Node) -> list[int]:
