@@ -1,13 +1,14 @@
 """Makes a JAX primitive and registers its rules."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
 
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 Rule = Callable[..., Any]
+_R = TypeVar("_R")
 
 
 def define(
@@ -44,6 +45,18 @@ def define(
     else:
         batching.defvectorized(primitive)
     return primitive
+
+
+def function_of(
+    fun: Callable[..., _R], operands: Sequence[Any], positions: Sequence[int]
+) -> tuple[Callable[..., _R], list[Any]]:
+    """`fun` as a function of these operands alone, for a derivative, and their values."""
+
+    def partial(*values: Any) -> _R:
+        new = dict(zip(positions, values, strict=True))
+        return fun(*(new.get(i, x) for i, x in enumerate(operands)))
+
+    return partial, [operands[i] for i in positions]
 
 
 def without_derivative(message: str) -> Callable[[jax.Array], jax.Array]:

@@ -41,7 +41,7 @@ def choose_saved(derivative: Derivative) -> list[Value]:
     linear = [n for n in live(derivative.nodes, tangents) if n.outputs[0] in derivative.linear]
     reads = (v for node in linear for v in _data(node) if v not in derivative.linear)
     expanded = expansions.find(derivative.nodes)
-    reads = (s for v in reads for s in (expansions.recipe(v)[1] if v in expanded else [v]))
+    reads = (s for v in reads for s in (expansions.recipe(v).inputs if v in expanded else [v]))
     if not (wanted := list(dict.fromkeys(reads))):
         return []
     forward = live(derivative.nodes, derivative.outputs)

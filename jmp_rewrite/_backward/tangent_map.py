@@ -26,12 +26,8 @@ def _compute(*operands: Any, graph: Graph, **_: Any) -> list[Any]:
 def _jvp(primals: Any, tangents: Any, *, graph: Graph, **_: Any) -> tuple[Any, Any]:
     """For second derivatives, which are left to JAX."""
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-
-    def fun(*values: Any) -> list[Any]:
-        replaced = dict(zip(moving, values, strict=True))
-        return run(graph, [replaced.get(i, x) for i, x in enumerate(primals)])
-
-    return jax.jvp(fun, [primals[i] for i in moving], [tangents[i] for i in moving])
+    fun, values = _primitives.function_of(Runnable(graph), primals, moving)
+    return jax.jvp(fun, values, [tangents[i] for i in moving])
 
 
 def _transpose(

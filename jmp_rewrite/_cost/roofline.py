@@ -8,11 +8,10 @@ import math
 
 from jmp_rewrite._devices import GPUS, Gpu
 from jmp_rewrite._ir import products
-from jmp_rewrite._ir.graph import Node, size_of
+from jmp_rewrite._ir.graph import HALF_BYTES, Node, size_of
 
 REFERENCE = GPUS["H100"]
 _SHARE_OF_PEAK_FLOPS = 2 / 3  # What a large matmul reaches.
-_HALF_BYTES = 2
 _QUANTIZING_BYTES = 5  # A half element is read for its scale, read again, and written as one byte.
 _FEWEST_QUERIES = 16  # With fewer, as in decoding, the scores are smaller than the keys.
 
@@ -63,7 +62,7 @@ def kernel_pays(queries: int, groups: int, features: int, reads_a_mask: bool) ->
 
 def has_few_rows(rows: int) -> bool:
     """Whether reading byte codes for each row moves less than writing them out in half once."""
-    return rows < 1 + 2 * _HALF_BYTES
+    return rows < 1 + 2 * HALF_BYTES
 
 
 def joining_pays(operand_bytes: int, result_bytes: int) -> bool:

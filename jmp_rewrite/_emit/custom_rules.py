@@ -22,6 +22,7 @@ from jmp_rewrite._plan import facts, uses
 from jmp_rewrite._plan.facts import Fact
 from jmp_rewrite._plan.plan import Context, Formats, Plan, Step, plan
 from jmp_rewrite._plan.uses import Use
+from jmp_rewrite._primitives import function_of
 
 _Emit = Callable[[Plan, Formats, bool], Graph]
 
@@ -68,8 +69,8 @@ class _Rule:
         floats = [i for i, v in enumerate(self.node.outputs) if v.is_inexact]
 
         def with_tangents(*args: Any) -> list[Any]:
-            fun = self._as_function_of(moving, args[:count])
-            out, out_tangents = jax.jvp(fun, [args[i] for i in moving], list(args[count:]))
+            fun, values = function_of(self._bind, args[:count], moving)
+            out, out_tangents = jax.jvp(fun, values, list(args[count:]))
             return [*out, *(out_tangents[i] for i in floats)]
 
         avals = [v.aval for v in self.node.inputs]
@@ -90,11 +91,7 @@ class _Rule:
         )
         program = self.emit(rule, tuple(self.out_formats[i] for i in outputs), False)
         out = run(program, [*primals, *(tangents[i] for i in moving)])
-        found = dict(zip(nonzero, out[results:], strict=True))
-        return out[:results], [
-            found[i] if i in found else SymbolicZero(jax.typeof(x).to_tangent_aval())
-            for i, x in enumerate(out[:results])
-        ]
+        return _compat.outputs_and_tangents(out, [i in nonzero for i in range(results)])
 
     def forward(self, *operands: Any) -> tuple[list[Any], tuple[list[Any], Any]]:
         # A rule that sees which operands are perturbed may refuse to be given others. For any
@@ -109,8 +106,8 @@ class _Rule:
 
         def with_saved(*args: Any) -> list[Any]:
             nonlocal tree
-            fun = self._as_function_of(perturbed, args)
-            out, pullback = jax.vjp(fun, *(args[i] for i in perturbed))
+            fun, values = function_of(self._bind, args, perturbed)
+            out, pullback = jax.vjp(fun, *values)
             saved, tree = jax.tree.flatten(pullback)
             return [*out, *saved]
 
@@ -160,13 +157,8 @@ class _Rule:
             uses.RETURNED if is_weight and self.context.rules.has_narrow_range else uses.PASSED_ON
         )
 
-    def _as_function_of(self, chosen: Sequence[int], operands: Sequence[Any]) -> Callable[..., Any]:
-        def fun(*values: Any) -> list[Any]:
-            replaced = dict(zip(chosen, values, strict=True))
-            merged = [replaced.get(i, x) for i, x in enumerate(operands)]
-            return _compat.bind(self.node.primitive, merged, self.node.params)
-
-        return fun
+    def _bind(self, *operands: Any) -> list[Any]:
+        return _compat.bind(self.node.primitive, operands, self.node.params)
 
     def _trace(self, fun: Callable[..., Any], avals: Sequence[Aval]) -> Graph:
         with marks.tracing():

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jmp_rewrite._compat import Kind
-from jmp_rewrite._ir.graph import Node, Value
+from jmp_rewrite._ir.graph import Node, Value, spanning
 from jmp_rewrite._plan.plan import Plan, Step
 
 
 class Stretch(NamedTuple):
     steps: Sequence[Step]
-    inputs: list[Value]
-    outputs: list[Value]
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
     planned: bool  # Otherwise it is calls and effects, which JAX differentiates as they stand.
 
 
@@ -21,11 +21,9 @@ def split(plan: Plan) -> list[Stretch]:
     groups = [(planned, list(steps)) for planned, steps in grouped]
     stretches, read_later = [], set(plan.graph.outputs)
     for planned, steps in reversed(groups):
-        made = dict.fromkeys(v for step in steps for v in step.node.outputs)
-        read = dict.fromkeys(v for step in steps for v in step.node.inputs if v.constant is None)
-        inputs, outputs = [v for v in read if v not in made], [v for v in made if v in read_later]
-        stretches.append(Stretch(steps, inputs, outputs, planned and bool(outputs)))
-        read_later.update(inputs)
+        part = spanning([step.node for step in steps], read_later)
+        stretches.append(Stretch(steps, part.inputs, part.outputs, planned and bool(part.outputs)))
+        read_later.update(part.inputs)
     return stretches[::-1]
 
 

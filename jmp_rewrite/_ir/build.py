@@ -1,6 +1,6 @@
 """From a jaxpr to a graph. Calls that hold no product are inlined; other bodies stay shared."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn, Literal
 from jmp_rewrite import _compat
 from jmp_rewrite._compat import Aval, Body, Kind
 from jmp_rewrite._ir import marks, ops, paths, spellings
-from jmp_rewrite._ir.graph import Builder, Graph, Node, Site, Value, is_real, transform
+from jmp_rewrite._ir.graph import Builder, Graph, Node, Site, Value, is_real, replacing
 from jmp_rewrite._ir.reasons import Reason
 
 _MAX_INLINED_NODES = 256  # A larger body is cheaper to handle once than in each call.
@@ -109,7 +109,9 @@ def _add_bodies(node: Node, eqn: JaxprEqn, labelled: bool) -> int:
     traced = [b.body for b in node.call.branches] if node.call else _compat.hidden_bodies(eqn)
     bodies, products = [], 0
     for body in traced:
-        graph, count = _build(body, labelled) if node.call else _build(_opened(body), labelled)
+        graph, count = (
+            _build(body, labelled) if node.call else _build(_with_constants(body), labelled)
+        )
         if node.site and node.site.backward and graph.holds_products:
             graph = paths.in_backward_pass(graph)
         bodies.append(paths.placed(graph, "", products) if products else graph)
@@ -127,7 +129,7 @@ def _add_bodies(node: Node, eqn: JaxprEqn, labelled: bool) -> int:
     return 0
 
 
-def _opened(body: Body) -> Body:
+def _with_constants(body: Body) -> Body:
     """A jaxpr that comes without the values of its constants takes them as inputs."""
     jaxpr, consts = _compat.open_body(body)
     return body if len(consts) == len(jaxpr.constvars) else _compat.constants_as_inputs(jaxpr)
@@ -177,8 +179,11 @@ def add_traced(
     return builder.inline(graph, operands, copy)[0]
 
 
-def inlined(graph: Graph, calls: Collection[Node]) -> Graph:
-    def visit(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        return inline_call(builder, node, inputs) if node in calls else builder.copy(node, inputs)
+def inlined(graph: Graph, calls: Iterable[Node]) -> Graph:
+    return replacing(graph, calls, inline_call)
 
-    return transform(graph, visit)
+
+def opened(graph: Graph, is_wanted: Callable[[Graph, Node], bool]) -> Graph:
+    """Inlines the wanted functions and checkpoints, and then those that were inside them."""
+    calls = (n for n in graph.nodes if n.is_inlinable and is_wanted(graph, n))
+    return graph if (new := inlined(graph, calls)) is graph else opened(new, is_wanted)

@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jmp_rewrite._ir.graph import Node, Value, needed_for
+from jmp_rewrite._ir.graph import HALF_BYTES, Graph, Node, Value, needed_for
 from jmp_rewrite._ir.ops import Cost
 
 SELECTIONS = frozenset(["slice", "dynamic_slice", "gather", "split", "unstack"])
 _FREE = frozenset(["stack", "sharding_constraint", "reshard", "layout_constraint", "row_major"])
-_HALF_BYTES = 2
 _MOST_PER_CODE = 32  # Single bits, packed in an int32.
 _LARGEST_CODEBOOK = 256
 SMALLEST = 4096  # Elements.
@@ -50,15 +49,15 @@ def find(nodes: Sequence[Node]) -> set[Value]:
             reads[v] = _Reads({source: share * taken for source, share in shares.items()})
     found: set[Value] = set()
     for v, made in reads.items():
-        is_larger = made.bytes < _HALF_BYTES * v.size <= _HALF_BYTES * _MOST_PER_CODE * made.codes
+        is_larger = made.bytes < HALF_BYTES * v.size <= HALF_BYTES * _MOST_PER_CODE * made.codes
         is_a_part = v.node is not None and not found.isdisjoint(data_operands(v.node))
         if v.is_inexact and not _holds_codes(v) and is_larger and (v.size >= SMALLEST or is_a_part):
             found.add(v)
     return found
 
 
-def recipe(value: Value) -> tuple[list[Node], list[Value]]:
-    """The nodes that make an expansion, and what they read: inputs, and the indices of slices."""
+def recipe(value: Value) -> Graph:
+    """What makes an expansion. It reads the graph's inputs, and the indices of slices."""
     sources: dict[Value, None] = {}
     pending, seen = [value], {value}
     while pending:
@@ -70,7 +69,7 @@ def recipe(value: Value) -> tuple[list[Node], list[Value]]:
         sources.update(dict.fromkeys(i for i in v.node.inputs[len(data) :] if i.constant is None))
         pending += [operand for operand in data if operand not in seen]
         seen.update(data)
-    return needed_for([value], sources), list(sources)
+    return Graph(list(sources), needed_for([value], sources), [value])
 
 
 def selects(node: Node) -> bool:

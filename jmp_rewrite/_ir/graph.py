@@ -11,14 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import dtypes, lax
 from jax.extend.core import primitives
+from jax.sharding import get_abstract_mesh
 
 from jmp_rewrite import _compat
-from jmp_rewrite._compat import Aval, Call
+from jmp_rewrite._compat import Aval, Call, Kind
 from jmp_rewrite._ir import ops
 from jmp_rewrite._ir.outcomes import Outcome, SoftmaxRole
 from jmp_rewrite._ir.reasons import Note, Reason
 
 FLOAT32 = np.dtype("float32")
+HALF_BYTES = 2
 HALVES = (np.dtype(jnp.bfloat16), np.dtype("float16"))
 _SYMBOLIC_SIZE = 128  # Any large value ranks tensors the same way.
 
@@ -51,6 +53,14 @@ class Value:
     @property
     def is_inexact(self) -> bool:
         return self.dtype is not None and jnp.issubdtype(self.dtype, jnp.inexact)
+
+    @property
+    def may_be_sharded(self) -> bool:
+        """Whether XLA may split it, or what it is made from, among several devices."""
+        meshes = get_abstract_mesh(), self.aval.sharding.mesh
+        return any(
+            n > 1 for m in meshes for axis, n in m.shape.items() if axis not in m.manual_axes
+        )
 
     def made_by(self, *names: str) -> "Node | None":
         return self.node if self.node and self.node.name in names else None
@@ -143,6 +153,11 @@ class Node:
             or bool(self.op.half_operands)
             or any(body.holds_products for body in self.bodies)
         )
+
+    @property
+    def is_inlinable(self) -> bool:
+        """Whether it is a call that gives the same values without the call."""
+        return self.call is not None and self.call.kind in (Kind.FUNCTION, Kind.CHECKPOINT)
 
     @property
     def weighs_values(self) -> bool:
@@ -315,13 +330,28 @@ def remarked(node: Node, remark: Reason) -> Node:
     return dataclasses.replace(node, site=site)
 
 
-def transform(
-    graph: Graph, visit: Callable[[Builder, Node, Sequence[Value]], Sequence[Value]]
-) -> Graph:
+Rewriter = Callable[[Builder, Node, Sequence[Value]], Sequence[Value]]
+
+
+def transform(graph: Graph, visit: Rewriter) -> Graph:
     """A graph with what `visit` makes of each node in its place."""
     builder, inputs = Builder(), [Value(v.aval) for v in graph.inputs]
     outputs = builder.inline(graph, inputs, functools.partial(visit, builder))
     return Graph(inputs, builder.nodes, outputs)
+
+
+def replacing(graph: Graph, nodes: Iterable[Node], visit: Rewriter) -> Graph:
+    """With what `visit` makes of these nodes. The same object if there are none."""
+    if not (chosen := set(nodes)):
+        return graph
+    return transform(
+        graph, lambda b, n, inputs: (visit if n in chosen else Builder.copy)(b, n, inputs)
+    )
+
+
+def with_fields(graph: Graph, changes: Callable[[Node], Mapping[str, Any]]) -> Graph:
+    """The same ops, with new values for some fields of each node."""
+    return transform(graph, lambda builder, n, inputs: builder.copy(n, inputs, **changes(n)))
 
 
 def subgraph(inputs: Sequence[Value], nodes: Sequence[Node], outputs: Sequence[Value]) -> Graph:
@@ -355,6 +385,13 @@ def live(
             found.append(node)
             wanted.update(node.inputs)
     return found[::-1]
+
+
+def spanning(nodes: Sequence[Node], read_later: Container[Value]) -> Graph:
+    """Consecutive nodes as a graph: from what they read, to their results that are read later."""
+    made = dict.fromkeys(v for node in nodes for v in node.outputs)
+    read = dict.fromkeys(v for node in nodes for v in node.inputs if v.constant is None)
+    return Graph([v for v in read if v not in made], nodes, [v for v in made if v in read_later])
 
 
 def pruned(graph: Graph) -> Graph:

@@ -7,9 +7,9 @@ no scope, and does not depend on shapes.
 import fnmatch
 import re
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from jmp_rewrite._ir.graph import Builder, Graph, Node, Site, Value, memoized, transform
+from jmp_rewrite._ir.graph import Graph, Node, Site, memoized, with_fields
 from jmp_rewrite._ir.reasons import Reason
 
 
@@ -89,49 +89,47 @@ def locate(graph: Graph, call: Site | None = None) -> Iterator[tuple[Node, Site]
 
 @memoized
 def kept_whole(graph: Graph, reason: Reason) -> Graph:
-    def visit(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        bodies = [kept_whole(body, reason) for body in node.bodies]
-        return builder.copy(node, inputs, kept=node.kept or reason, bodies=bodies)
+    return with_fields(graph, lambda node: _kept(node, reason))
 
-    return transform(graph, visit)
+
+def _kept(node: Node, reason: Reason) -> dict[str, Any]:
+    return dict(kept=node.kept or reason, bodies=[kept_whole(body, reason) for body in node.bodies])
 
 
 @memoized
 def placed(graph: Graph, scope: str, number: int) -> Graph:
     """The same graph, where it begins in `scope` and after `number` products."""
 
-    def visit(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        if not (site := _site(node, None)).whole:
-            site = site._replace(scope=scope + site.scope, number=number + site.number)
-        return builder.copy(node, inputs, site=site)
+    def moved(site: Site) -> Site:
+        return site._replace(scope=scope + site.scope, number=number + site.number)
 
-    return transform(graph, visit)
+    return with_fields(graph, lambda n: {} if _site(n).whole else dict(site=moved(_site(n))))
 
 
 @memoized
 def in_backward_pass(graph: Graph) -> Graph:
     """For the body of a transposed call, whose own equations do not say so."""
 
-    def visit(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        site, bodies = _site(node, None), list(map(in_backward_pass, node.bodies))
-        return builder.copy(node, inputs, site=site._replace(backward=True), bodies=bodies)
+    def changes(node: Node) -> dict[str, Any]:
+        bodies = list(map(in_backward_pass, node.bodies))
+        return dict(site=_site(node)._replace(backward=True), bodies=bodies)
 
-    return transform(graph, visit)
+    return with_fields(graph, changes)
 
 
 def unshared(graph: Graph, scope: str = "", number: int = 0, last: float = float("inf")) -> Graph:
     """Gives each call a body of its own, with whole paths. No number goes beyond `last`."""
 
-    def visit(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        site = _site(node, None)
+    def changes(node: Node) -> dict[str, Any]:
+        site = _site(node)
         site = site._replace(scope=scope + site.scope, number=int(min(number + site.number, last)))
         bodies = [unshared(body, site.scope, site.number, last) for body in node.bodies]
-        return builder.copy(node, inputs, site=site._replace(whole=True), bodies=bodies)
+        return dict(site=site._replace(whole=True), bodies=bodies)
 
-    return transform(graph, visit)
+    return with_fields(graph, changes)
 
 
-def _site(node: Node, call: Site | None) -> Site:
+def _site(node: Node, call: Site | None = None) -> Site:
     assert node.site is not None
     return node.site if call is None else node.site.inside(call)
 
@@ -156,13 +154,11 @@ def _apply(graph: Graph, selection: _Selection) -> Graph:
     reasons = {graph.nodes[index]: reason for index, reason in selection.nodes}
     inner = {graph.nodes[index]: bodies for index, bodies in selection.calls}
 
-    def visit(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+    def changes(node: Node) -> dict[str, Any]:
         if (reason := reasons.get(node)) in (Reason.KEEP_BFLOAT16, Reason.FORCE_FLOAT8):
-            return builder.copy(node, inputs, asked=reason)
-        if reason:
-            bodies = [kept_whole(body, reason) for body in node.bodies]
-            return builder.copy(node, inputs, kept=node.kept or reason, bodies=bodies)
-        selections = inner.get(node, [_NOTHING] * len(node.bodies))
-        return builder.copy(node, inputs, bodies=list(map(_apply, node.bodies, selections)))
+            return dict(asked=reason)
+        if node in inner:
+            return dict(bodies=list(map(_apply, node.bodies, inner[node])))
+        return _kept(node, reason) if reason else {}
 
-    return transform(graph, visit)
+    return with_fields(graph, changes)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jmp_rewrite._ir import build
-from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, memoized
+from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, memoized, replacing
 from jmp_rewrite._ir.reasons import Reason
 from jmp_rewrite._motion import operands
 
@@ -20,7 +20,8 @@ _BFLOAT16, _BITS = np.dtype(jnp.bfloat16), np.dtype("uint16")
 
 @memoized
 def carry_caches_as_bits(graph: Graph) -> Graph:
-    return operands.replacing(operands.in_bodies(graph, carry_caches_as_bits), _caches, _add_scan)
+    graph = operands.in_bodies(graph, carry_caches_as_bits)
+    return replacing(graph, filter(_caches, graph.nodes), _add_scan)
 
 
 def _caches(node: Node) -> dict[int, int]:

@@ -12,9 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jmp_rewrite import _compat
-from jmp_rewrite._compat import Kind
 from jmp_rewrite._ir import build
-from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, memoized, pruned, remarked
+from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, memoized, pruned, remarked, replacing
 from jmp_rewrite._ir.reasons import Reason
 from jmp_rewrite._ir.updates import UPDATES, updated_inputs
 from jmp_rewrite._kernels.layouts import row_major
@@ -24,7 +23,8 @@ from jmp_rewrite._motion.operands import INDEX, Operands
 
 @memoized
 def update_in_place(graph: Graph) -> Graph:
-    return operands.replacing(operands.in_bodies(graph, update_in_place), _caches, _add_scan)
+    graph = operands.in_bodies(graph, update_in_place)
+    return replacing(graph, filter(_caches, graph.nodes), _add_scan)
 
 
 def _caches(node: Node) -> dict[int, int]:
@@ -43,7 +43,12 @@ def _caches(node: Node) -> dict[int, int]:
 
 def _add_scan(builder: Builder, scan: Node, inputs: Sequence[Value]) -> Sequence[Value]:
     caches = _caches(scan)
-    body = _with_updates_inlined(scan.bodies[0], list(caches.values()))
+
+    def takes_a_cache(body: Graph, call: Node) -> bool:
+        is_read = any(body.inputs[i] in call.inputs for i in caches.values())
+        return is_read and not call.computes_cotangents
+
+    body = build.opened(scan.bodies[0], takes_a_cache)
     chains = {n: _updates(body, body.inputs[i], body.outputs[n]) for n, i in caches.items()}
     if refusals := [chain for chain in chains.values() if isinstance(chain, Reason)]:
         scan = remarked(scan, refusals[0])
@@ -78,14 +83,6 @@ def _add_scan(builder: Builder, scan: Node, inputs: Sequence[Value]) -> Sequence
     scan = scan if refusals else remarked(scan, Reason.IN_PLACE)
     results = operands.add_call(builder, scan, inputs, new, make_body, pruned, avals)
     return [results[order.index(n)] for n in range(len(order))]
-
-
-def _with_updates_inlined(body: Graph, caches: Sequence[int]) -> Graph:
-    """Inlines the calls that a cache is passed to, such as a layer under `jit` or `checkpoint`."""
-    readers = {node for i in caches for node in body.readers[body.inputs[i]] if node}
-    kinds = Kind.FUNCTION, Kind.CHECKPOINT
-    calls = {n for n in readers if n.call and n.call.kind in kinds and not n.computes_cotangents}
-    return _with_updates_inlined(build.inlined(body, calls), caches) if calls else body
 
 
 def _updates(body: Graph, old: Value, new: Value) -> list[Node] | Reason:

@@ -9,7 +9,7 @@ from jax import lax
 from jmp_rewrite import _compat
 from jmp_rewrite._compat import Aval, Kind
 from jmp_rewrite._ir import build
-from jmp_rewrite._ir.graph import Builder, Graph, Node, Site, Value, transform
+from jmp_rewrite._ir.graph import Builder, Graph, Node, Site, Value, with_fields
 
 
 class Operands(NamedTuple):
@@ -73,23 +73,10 @@ def add_slice(builder: Builder, stack: Value, index: Value, site: Site | None) -
     return build.add_traced(builder, take, [stack, index], site)
 
 
-def replacing(
-    graph: Graph,
-    is_wanted: Callable[[Node], object],
-    add: Callable[[Builder, Node, Sequence[Value]], Sequence[Value]],
-) -> Graph:
-    """With what `add` makes of each wanted node in its place. The same object if there is none."""
-    if not (wanted := set(filter(is_wanted, graph.nodes))):
-        return graph
-    return transform(
-        graph, lambda b, n, inputs: (add if n in wanted else Builder.copy)(b, n, inputs)
-    )
-
-
 def in_bodies(graph: Graph, rewrite: Callable[[Graph], Graph]) -> Graph:
     """The same object if nothing changes. Ops cannot be traced for a `shard_map` from outside."""
     entered = (n for n in graph.nodes if n.call and n.holds_products and n.name != "shard_map")
     bodies = {node: list(map(rewrite, node.bodies)) for node in entered}
     if all(new == list(node.bodies) for node, new in bodies.items()):
         return graph
-    return transform(graph, lambda b, n, inputs: b.copy(n, inputs, bodies=bodies.get(n, n.bodies)))
+    return with_fields(graph, lambda node: dict(bodies=bodies.get(node, node.bodies)))

@@ -37,8 +37,8 @@ def sink_expansions(graph: Graph) -> Graph:
 
 def _add_copy(builder: Builder, expansion: Value, given: Mapping[object, Value]) -> Value:
     """`given` has another value for some of its sources."""
-    nodes, sources = expansions.recipe(expansion)
-    return builder.inline(Graph(sources, nodes, [expansion]), [given.get(v, v) for v in sources])[0]
+    recipe = expansions.recipe(expansion)
+    return builder.inline(recipe, [given.get(v, v) for v in recipe.inputs])[0]
 
 
 def _add_call(
@@ -50,7 +50,7 @@ def _add_call(
     stacks = [i for i in entering if i in new.scanned]
     for i in entering:
         del (new.scanned if i in stacks else new.shared)[i]
-        new.shared.update({v: v for v in expansions.recipe(inputs[i])[1]})
+        new.shared.update({v: v for v in expansions.recipe(inputs[i]).inputs})
     if stacks:
         operands.add_index(builder, node, new)
 

@@ -7,9 +7,8 @@ only for a program that is not differentiated.
 
 from collections.abc import Sequence
 
-from jmp_rewrite._compat import Kind
 from jmp_rewrite._ir import build, products, spellings
-from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, memoized, pruned
+from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, memoized, pruned, replacing
 from jmp_rewrite._kernels import matvec
 from jmp_rewrite._motion import operands
 from jmp_rewrite._motion.operands import INDEX, Operands
@@ -21,7 +20,7 @@ _SLICES = ("slice", "dynamic_slice")
 def read_stacks_in_place(graph: Graph) -> Graph:
     """The same object if nothing changes."""
     graph = _with_readers_inlined(operands.in_bodies(graph, read_stacks_in_place))
-    moved = operands.replacing(graph, _stacks, _add_scan)
+    moved = replacing(graph, filter(_stacks, graph.nodes), _add_scan)
     return graph if moved is graph else pruned(moved)
 
 
@@ -54,13 +53,9 @@ def _add_scan(builder: Builder, scan: Node, inputs: Sequence[Value]) -> Sequence
 
 
 def _with_readers_inlined(graph: Graph) -> Graph:
-    """Inlines the calls that a slice is passed to, such as a layer under `jit` or `checkpoint`."""
-    calls = {
-        node
-        for node in filter(_can_be_inlined, graph.nodes)
-        if any(_is_a_slice(v) and _multiplies(graph, node, v) for v in node.inputs)
-    }
-    return _with_readers_inlined(build.inlined(graph, calls)) if calls else graph
+    return build.opened(
+        graph, lambda g, call: any(_is_a_slice(v) and _multiplies(g, call, v) for v in call.inputs)
+    )
 
 
 def _is_a_slice(value: Value) -> bool:
@@ -78,7 +73,7 @@ def _multiplies(graph: Graph, reader: Node, value: Value) -> bool:
     positions = [i for i, v in enumerate(reader.inputs) if v is value]
     if reader.name == "dot_general":
         return products.rows_times(reader, positions[0]) <= matvec.MOST_ROWS
-    if _can_be_inlined(reader):
+    if reader.is_inlinable:
         (body,) = reader.bodies
         return any(_is_a_matrix(body, body.inputs[i]) for i in positions)
     return (reader.name in _SLICES or _moves(reader)) and _is_a_matrix(graph, reader.outputs[0])
@@ -86,7 +81,3 @@ def _multiplies(graph: Graph, reader: Node, value: Value) -> bool:
 
 def _moves(node: Node) -> bool:
     return node.is_cast or spellings.is_rearrangement(node)
-
-
-def _can_be_inlined(node: Node) -> bool:
-    return node.call is not None and node.call.kind in (Kind.FUNCTION, Kind.CHECKPOINT)

@@ -77,10 +77,8 @@ def _sum(graph: Graph, rounding: Node) -> _Sum | None:
     (adapter, factor), (base, one) = sorted(filter(None, terms), key=is_base)
     if one != 1 or _dimensions(base) != _dimensions(adapter) or len(_dimensions(base)[0][0]) != 1:
         return None
-    meshes = jax.sharding.get_abstract_mesh(), result.aval.sharding.mesh
-    is_sharded = any(mesh.size > 1 for mesh in meshes)  # The summed axis may be.
     copied = sum(v.bytes for v in base.inputs)
-    if is_sharded or not _cost.joining_pays(copied, result.bytes):
+    if result.may_be_sharded or not _cost.joining_pays(copied, result.bytes):
         return None
     return _Sum(base, adapter, factor)
 

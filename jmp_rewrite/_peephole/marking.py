@@ -1,24 +1,18 @@
 """Marks for a faster form the matmuls that are half as they were written."""
 
-from collections.abc import Sequence
+import functools
 from typing import Any
 
 import jax
 from jax.extend.core import primitives
 
-from jmp_rewrite._ir.graph import Builder, Function, Graph, Node, Value, transform
+from jmp_rewrite._ir.graph import Builder, Function, Graph, Node, replacing
 from jmp_rewrite._kernels import product_forms
 
 
 def mark_half_code(graph: Graph) -> Graph:
-    if not any(map(_is_half_as_written, graph.nodes)):
-        return graph
-
-    def visit(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        changes = {"primitive": _MARKED} if _is_half_as_written(node) else {}
-        return builder.copy(node, inputs, **changes)
-
-    return transform(graph, visit)
+    mark = functools.partial(Builder.copy, primitive=_MARKED)
+    return replacing(graph, filter(_is_half_as_written, graph.nodes), mark)
 
 
 def reading_an_expansion(product: Node) -> dict[str, Any]:

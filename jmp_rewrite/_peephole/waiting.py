@@ -10,7 +10,7 @@ import jax
 
 from jmp_rewrite import _cost
 from jmp_rewrite._ir import expansions, products
-from jmp_rewrite._ir.graph import Builder, Function, Graph, Node, Value, pruned, transform
+from jmp_rewrite._ir.graph import Builder, Function, Graph, Node, Value, pruned, replacing
 from jmp_rewrite._ir.reasons import Note, Reason
 from jmp_rewrite._kernels.layouts import row_major
 from jmp_rewrite._peephole import marking
@@ -21,25 +21,24 @@ _ROW_MAJOR = Function("row_major", lambda x: [row_major(x)])
 
 
 def expand_just_in_time(graph: Graph, differentiated: bool) -> Graph:
-    if not (found := expansions.find(graph.nodes)):
-        return graph
+    found = expansions.find(graph.nodes)
 
     def visit(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        expanded = [v in found for v in node.inputs[:2]]
-        if not node.is_product or sum(expanded) != 1:
-            return builder.copy(node, inputs)
-        operands, i = list(inputs), expanded.index(True)
-        nodes, sources = expansions.recipe(inputs[i])
-        held: Sequence[Value] = sources
+        operands, i = list(inputs), int(node.inputs[1] in found)
+        recipe = expansions.recipe(inputs[i])
+        held = recipe.inputs
         if differentiated or not _cost.has_few_rows(products.rows_times(node, i)):
-            *held, operands[1 - i] = builder.barrier([*sources, inputs[1 - i]], node.site, _NOTE)
+            *held, operands[1 - i] = builder.barrier([*held, inputs[1 - i]], node.site, _NOTE)
 
         def copy(step: Node, inputs: Sequence[Value]) -> Sequence[Value]:
             if step.is_cast and jax.dtypes.itemsize_bits(inputs[0].dtype) < 8:
                 inputs = builder.add(_ROW_MAJOR, inputs, [inputs[0].aval], step.site, _NOTE)
             return builder.copy(step, inputs)
 
-        (operands[i],) = builder.inline(Graph(sources, nodes, [inputs[i]]), held, copy)
+        (operands[i],) = builder.inline(recipe, held, copy)
         return builder.copy(node, operands, **marking.reading_an_expansion(node))
 
-    return pruned(transform(graph, visit))
+    readers = (
+        n for n in graph.nodes if n.is_product and sum(v in found for v in n.inputs[:2]) == 1
+    )
+    return pruned(replacing(graph, readers, visit)) if found else graph

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 
 from jmp_rewrite import _cost
@@ -194,17 +193,10 @@ class _Planner:
             return Reason.CODES
         if Reason.ADAPTED in node.remarks:
             return Reason.ADAPTED
-        if use.is_a_roundable_branch and self._may_be_all_reduced(node):
+        may_be_all_reduced = use.is_a_roundable_branch and node.outputs[0].may_be_sharded
+        if may_be_all_reduced and not self.rules.has_narrow_range:
             return None
         return Reason.JOINS_STREAM if use.readers.stream else use.need.why(Demand.ACCUMULATOR)
-
-    def _may_be_all_reduced(self, node: Node) -> bool:
-        """Whether sharding may send a layer's result between devices, and bfloat16 can hold it."""
-        meshes = jax.sharding.get_abstract_mesh(), node.outputs[0].aval.sharding.mesh
-        sizes = (
-            size for m in meshes for name, size in m.shape.items() if name not in m.manual_axes
-        )
-        return not self.rules.has_narrow_range and any(size > 1 for size in sizes)
 
     def _carries_half(self, node: Node) -> bool:
         """Whether a collective sends what its readers would round, or what a product just has."""
