@@ -41,13 +41,15 @@ def define(
         """Runs the kernel on each device's block. XLA would gather an opaque call's operands."""
         abstract_mesh = jax.sharding.get_abstract_mesh()
 
-        def on_device(*blocks: Any) -> Any:
-            with _compat.without_mesh_axes(abstract_mesh):
-                return primitive.bind(*blocks, **params)
-
         def split(mesh: Any, operands: Any, _: Any) -> tuple[Any, ...]:
             fun, result_shardings, operand_shardings = partition(mesh, operands, **params)
-            return mesh, fun or on_device, result_shardings, operand_shardings
+
+            def on_device(*blocks: Any) -> Any:
+                # Under an explicit mesh its ops would get shardings, which XLA no longer removes.
+                with _compat.without_mesh_axes(abstract_mesh):
+                    return fun(*blocks) if fun else primitive.bind(*blocks, **params)
+
+            return mesh, on_device, result_shardings, operand_shardings
 
         fun = custom_partitioning(lambda *operands: through_xla(*operands, **params))
         fun.def_partition(

@@ -141,6 +141,17 @@ def test_a_sharded_batch_and_heads_add_no_collective(kind):
     assert not re.search(r" (all-[\w-]+|collective-permute|reduce-scatter)\(", step.as_text())
 
 
+def test_a_bias_that_an_explicit_mesh_shares_gets_the_sum_of_its_gradients():
+    f = lambda x, bias: jnp.sum((jax.nn.softmax(x @ x.mT / 8 + bias) @ x) ** 2)
+    x, bias = normal(0, 2, 16, 8), np.asarray(normal(1, 16, 16))
+    expected = jax.jit(jax.grad(f, 1))(x, bias)
+    with jax.set_mesh(jax.make_mesh((2,), ("b",), (AxisType.Explicit,))):
+        x = jax.device_put(x, P("b"))
+        assert fusions(f, XLA, x, bias)[0].kernel == "xla"
+        actual = jax.jit(jax.grad(amp.autocast(f, policy=XLA), 1))(x, bias)
+    assert error(actual, expected) < TOLERANCE["float16"]
+
+
 def test_reports_list_the_products_at_their_paths():
     def rows(f, **fields):
         half = amp.autocast(f, policy=amp.Policy(dtype="bf16", **fields))

@@ -120,7 +120,8 @@ def test_sharded_arrays_are_not_gathered(kind, spec):
     step = lambda x, g: value_and_pullback(x, g, axis)
     if kind == "shard_map":
         step = jax.shard_map(step, mesh=mesh, in_specs=spec, out_specs=spec)
-    compiled = jax.jit(step).lower(x, g).compile()
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(step).lower(x, g).compile()
     assert "all-gather" not in compiled.as_text()
     assert error(compiled(x, g), l2_reference(x, g, axis)) < 1e-6
 

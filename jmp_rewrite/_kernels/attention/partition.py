@@ -8,7 +8,6 @@ import jax
 from jax.extend.core import Primitive
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jmp_rewrite import _compat
 from jmp_rewrite._kernels.attention.adapter import RESIDUALS
 from jmp_rewrite._kernels.attention.steps import Spec
 
@@ -28,11 +27,9 @@ def partition(primitive: Primitive, backward: bool, mesh: Any, operands: Any, *,
         for name, size, axes in zip(inputs[0], q.shape, q.sharding.spec, strict=False)
         if name not in "td" and not size % math.prod(mesh.shape[a] for a in jax.tree.leaves(axes))
     }
-    abstract_mesh = jax.sharding.get_abstract_mesh()
 
     def on_device(*blocks: Any) -> list[Any]:
-        with _compat.without_mesh_axes(abstract_mesh):
-            results = primitive.bind(*blocks, spec=spec)
+        results = primitive.bind(*blocks, spec=spec)
         # The gradient of what several devices read is their sum.
         shared = (jax.tree.leaves([split[n] for n in split if n not in names]) for names in outputs)
         pairs = zip(results, shared, strict=True)
