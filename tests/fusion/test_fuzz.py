@@ -68,3 +68,8 @@ ONCE_FAILED = {
 @pytest.mark.parametrize("name", ONCE_FAILED)
 def test_a_program_that_once_failed(name):
     assert not not_taken("kernel", [ONCE_FAILED[name]])
+
+
+@pytest.mark.extended
+def test_a_saturated_softmax_with_an_empty_row_is_within_the_bound():
+    assert checking.check(routes.ROUTES["kernel"][0], 800088) == {"as written"}

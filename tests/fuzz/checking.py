@@ -174,8 +174,10 @@ def _compare(actual, expected, tolerance, program):
         np.testing.assert_array_equal(np.isnan(actual[0]), np.isnan(expected[0]))
     finite = [np.isfinite(e) for e in expected]
     norms = [np.linalg.norm(e[where]) for e, where in zip(expected, finite, strict=True)]
+    # One empty row makes the values' whole gradient NaN. The result is about as large as it.
+    sizes = [norm if where.any() else norms[0] for norm, where in zip(norms, finite, strict=True)]
     for i, (a, e, where) in enumerate(zip(actual, expected, finite, strict=True)):
-        # A gradient that cancels to nothing, as for one key, has the others' rounding errors.
-        scale = norms[i] + (0.2 * max(norms[1:]) if i else 0) + 1e-4
+        # A gradient that cancels, as where one key has all the weight, has the others' errors.
+        scale = norms[i] + (0.2 * max(sizes[1:]) if i else 0) + 1e-4
         distance = np.linalg.norm(a[where] - e[where]) / scale
         assert distance < tolerance, f"array {i} is off by {distance:.3g}"
