@@ -1,5 +1,6 @@
 """The stages in a row: keep, move, fuse, plan, fit into a memory budget, and emit."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,7 +46,7 @@ class Rewrite:
         marked, unmatched = _marked(graph, policy)
         self._unfused = _motion.sink_expansions(marked)
         self._graph, self._context = self._fused(self._unfused, self._tile_bytes)
-        self.plan = plan(self._graph, self._context)  # If every input has a tangent.
+        self.plan = plan(self._graph, self._context)
         self._plain = self._cheaper_without_a_derivative()
         self.warnings = [
             *(_warnings.about_an_unmatched_glob(*entry) for entry in unmatched),
@@ -79,17 +80,11 @@ class Rewrite:
 
     def _for_derivative(self, moving: tuple[bool, ...]) -> Plan:
         """`moving` says which inputs have tangents."""
-        whole = plan(self._graph, self._context.with_tangents(moving)) if self._plain else self.plan
         if self._share is None:
-            return whole
-
-        def tiled(tile_bytes: int) -> tuple[Graph, Context]:
-            graph, context = self._fused(self._unfused, tile_bytes)
-            return graph, context.with_tangents(moving)
-
+            return self.plan
         if moving not in self._fitted:
-            tiling = None if self._tile_bytes else tiled
-            self._fitted[moving], warning = _budget.fit(whole, self._share, moving, tiling)
+            tiling = None if self._tile_bytes else functools.partial(self._fused, self._unfused)
+            self._fitted[moving], warning = _budget.fit(self.plan, self._share, moving, tiling)
             if warning:
                 warn_once(warning, set())
         return self._fitted[moving]

@@ -187,9 +187,9 @@ def is_ref(aval: Aval) -> bool:
     return isinstance(aval, jax.ref.AbstractRef)
 
 
-def sliced(aval: Aval) -> Aval:
-    """The type of one slice that `scan` takes."""
-    return core.mapped_aval(aval.shape[0], 0, aval)
+def sliced(aval: Aval, axis: int | None = 0) -> Aval:
+    """The type of one slice that `scan` or `vmap` takes."""
+    return aval if axis is None else core.mapped_aval(aval.shape[axis], axis, aval)
 
 
 def zeros(aval: Aval) -> Any:

@@ -1,7 +1,7 @@
 """Runs one plan unless JAX differentiates the call, and else one for the inputs that have tangents.
 
-Neither is known while a function is traced. A loop can keep a weight or a cache in half only if no
-gradient is summed through it, and frozen weights make a layer save less of a memory budget.
+Neither is known while a function is traced. A loop can round a weight once, or hold a cache in
+half, only if no gradient is summed through it. Under a memory budget, frozen weights save less.
 """
 
 import functools

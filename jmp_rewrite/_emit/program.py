@@ -9,7 +9,7 @@ import numpy as np
 
 from jmp_rewrite import _compat, _peephole
 from jmp_rewrite._backward import run_with_derivative
-from jmp_rewrite._emit import custom_rules, stretches
+from jmp_rewrite._emit import custom_rules, loops, stretches
 from jmp_rewrite._emit.values import Values
 from jmp_rewrite._ir.graph import FLOAT32, Builder, Function, Graph, Node, Value, memoized
 from jmp_rewrite._ir.reasons import Note, Reason
@@ -128,6 +128,7 @@ def _call(step: Step, plans_derivative: bool) -> dict[str, Any]:
         for plan, branch in zip(step.bodies, call.branches, strict=True)
     ]
     bind = call.bind or functools.partial(custom_rules.bind, step, emit)
+    bind = functools.partial(loops.bind, step.node) if loops.needs_a_rule(step) else bind
     return dict(bodies=bodies, call=call._replace(bind=bind))
 
 

@@ -148,7 +148,7 @@ _each("fma fmuladd one_minus_square atan2", _INFER, Family.OTHER)
 _each("sinh cosh polygamma igamma igammac zeta", _DENY, Family.OTHER)
 _each("and or not xor saturating_cast reduce_precision", None, Family.OTHER)
 _each("shift_left shift_right_logical shift_right_arithmetic", None, Family.OTHER)
-_declare("iota bitcast_convert_type", None, Family.OTHER, Cost.FUSED)
+_declare("iota bitcast_convert_type zeros_with_derivative", None, Family.OTHER, Cost.FUSED)
 
 _declare("reduce_sum", _DENY, Family.SUM, Cost.REDUCTION)
 _declare("reduce_window_sum cumsum scatter-add scatter-sub", _DENY, Family.SUM, Cost.OWN_KERNEL)

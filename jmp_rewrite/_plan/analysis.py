@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmp_rewrite._compat import Kind
-from jmp_rewrite._ir import expansions, products, spellings
+from jmp_rewrite._ir import products, spellings
 from jmp_rewrite._ir.graph import Graph, Node, Value, memoized
 from jmp_rewrite._ir.ops import Family, OpClass
 from jmp_rewrite._ir.reasons import Reason
@@ -39,10 +39,6 @@ class Analysis:
             return _constant_fact(value.scalar, self.rules.half.dtype)
         return self.facts.get(value) or INPUT.named(value)
 
-    def is_frozen(self, value: Value) -> bool:
-        is_discrete = value.dtype is not None and not value.is_inexact
-        return self.fact(value).frozen or is_discrete or value.scalar is not None
-
     def is_full_size(self, operand: Value, result: Value) -> bool:
         """Whether an operand is data with an element for each of the result's."""
         fact = self.fact(operand)
@@ -66,16 +62,8 @@ def analyze(graph: Graph, rules: Rules, inputs: tuple[Fact, ...]) -> Analysis:
         results = (_of_call if node.call else _of_op)(analysis, node, operands)
         if any(fact.tangent for fact in operands):
             results = [fact._replace(tangent=True) for fact in results]
-        frozen = node.name == "stop_gradient" or all(map(analysis.is_frozen, node.inputs))
-        results = [f if f.frozen == frozen else f._replace(frozen=frozen) for f in results]
         analysis.facts.update(zip(node.outputs, results, strict=True))
     return analysis
-
-
-@memoized
-def frozen_expansions(analysis: Analysis) -> set[Value]:
-    """The dequantized weights that have no tangent."""
-    return set(filter(analysis.is_frozen, expansions.find(analysis.graph.nodes)))
 
 
 def expands(node: Node) -> bool:

@@ -34,7 +34,6 @@ class Fact(NamedTuple):
     bounded: bool = False  # No input can be a mask or an epsilon outside half's range.
     small: bool = False  # Made by broadcasting, or from booleans: it does not count as full-size.
     tangent: bool = False  # In a custom JVP rule, it is linear in the tangents.
-    frozen: bool = False  # It has no tangent in the derivative that is being planned.
     terms: Terms = terms.OTHER
     is_stream: bool = False  # It is made from a sum of layers, by no product since.
     # Equal in values that are one array, up to a constant factor and the order of its elements.
@@ -70,7 +69,7 @@ class Fact(NamedTuple):
         return self._replace(original=name, source=name, provenance=Provenance((name,)))
 
     def of_tangent(self) -> "Fact":
-        return self._replace(tangent=True, frozen=False).named(None)
+        return self._replace(tangent=True).named(None)
 
 
 INPUT = Fact()

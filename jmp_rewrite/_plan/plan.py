@@ -38,11 +38,6 @@ class Context(NamedTuple):
         inputs, outputs = len(graph.inputs), len(graph.outputs)
         return cls(rules, (facts.INPUT,) * inputs, (None,) * inputs, (uses.RETURNED,) * outputs)
 
-    def with_tangents(self, moving: Sequence[bool]) -> "Context":
-        """For a derivative in which only these inputs have them."""
-        pairs = zip(self.in_facts, moving, strict=True)
-        return self._replace(in_facts=tuple(f._replace(frozen=not moves) for f, moves in pairs))
-
 
 class Store(NamedTuple):
     """A float32 result that is rounded before its readers get it."""
@@ -300,8 +295,7 @@ class _Planner:
         assert call is not None
         if i not in call.carried and i not in call.summed:
             return self.formats.get(value)
-        # A frozen float32 weight is not rounded early: an outer derivative may yet train it.
-        stays_half = i in call.summed and self.analysis.is_frozen(value) and self._is_half(value)
+        stays_half = i in call.summed and self._is_half(value) and self.rules.gives_a_rule_to(node)
         is_summed = self.rules.sums_gradients_in(call) and not stays_half
         if not value.is_float32 or (is_summed and not use.is_storable):
             return None

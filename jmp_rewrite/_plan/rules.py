@@ -45,6 +45,11 @@ class Rules(NamedTuple):
     def sums_gradients_in(self, call: Call) -> bool:
         return call.transposable and (self.differentiated or call.kind is not Kind.LOOP)
 
+    def gives_a_rule_to(self, node: Node) -> bool:
+        """Whether it is a loop whose own derivative widens the half operands that it sums over."""
+        call, is_pure = node.call, node.movable and all(v.dtype is not None for v in node.inputs)
+        return bool(call and call.kind is Kind.LOOP and self.sums_gradients_in(call) and is_pure)
+
     def override(self, node: Node) -> OpClass | None:
         name = _OWN_NAMES.get(node.name, node.name)
         return next((OpClass(value) for key, value in self.overrides if key == name), None)

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from jmp_rewrite import _cost
 from jmp_rewrite._compat import Kind
-from jmp_rewrite._ir import products
+from jmp_rewrite._ir import expansions, products
 from jmp_rewrite._ir.graph import Node, Value, memoized
 from jmp_rewrite._ir.ops import Family, OpClass
 from jmp_rewrite._ir.reasons import Reason
 from jmp_rewrite._plan import guards, needs, recurrences, storage
-from jmp_rewrite._plan.analysis import Analysis, expands, frozen_expansions, moves_floats
+from jmp_rewrite._plan.analysis import Analysis, expands, moves_floats
 from jmp_rewrite._plan.causes import Cause, Demand, Need
 from jmp_rewrite._plan.facts import Origin, Rounded
 from jmp_rewrite._plan.forms import Form
@@ -292,8 +292,15 @@ def _through_call(
         outputs[: len(carried)] = carried
     for i, use in zip(call.carried, outputs, strict=False):
         operands[i] = use  # The loop may not run at all.
+    expanded = _expansions(analysis) if analysis.rules.gives_a_rule_to(node) else set()
     for i in (*call.carried, *call.summed):
-        is_summed = sums_gradients and node.inputs[i] not in frozen_expansions(analysis)
+        is_summed = sums_gradients and (i in call.carried or node.inputs[i] not in expanded)
         if is_summed or not operands[i].is_storable:
             operands[i] = operands[i]._replace(readers=BY_ARITHMETIC.readers)
     return branch_outputs, operands
+
+
+@memoized
+def _expansions(analysis: Analysis) -> set[Value]:
+    """These enter a loop in half. Such weights are seldom trained."""
+    return expansions.find(analysis.graph.nodes)

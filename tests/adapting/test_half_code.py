@@ -208,9 +208,3 @@ def test_stop_gradient_freezes_a_weight():
     f = lambda x, w: in_chunks(x, lax.stop_gradient(w))
     gradient = jax.grad(amp.autocast(f, dtype=BF16, half_inputs=True), (0, 1))
     assert head_dtypes_in_loops(gradient, ROWS, HEAD.astype(BF16)) == {"bfloat16"}
-
-
-def test_an_outer_derivative_of_a_float32_weight_is_summed_in_float32():
-    penalty = lambda f: jax.grad(lambda w: jnp.sum(jax.grad(f)(ROWS, w) ** 2))
-    actual = as_planned(penalty(amp.autocast(in_chunks, dtype=BF16)))(HEAD)
-    assert error(actual, penalty(loss)(HEAD)) < 0.02

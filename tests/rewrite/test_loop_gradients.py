@@ -1,0 +1,112 @@
+"""A weight's gradient is a float32 sum over a loop's iterations, at any order.
+
+The iterations are alike, so a sum in bfloat16 stops growing after a few hundred of them.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import error
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+import jmp_rewrite as amp
+
+RANDOM = np.random.default_rng(0)
+W = jnp.asarray(RANDOM.normal(size=(8, 8)) / 4, jnp.bfloat16).astype(jnp.float32)
+X = jnp.tile(jnp.asarray(RANDOM.normal(size=(1, 8, 8)), jnp.float32), (1024, 1, 1))
+
+
+def layer(w, x):
+    return jnp.tanh(x @ w).sum()
+
+
+@jax.custom_vjp
+def with_a_rule(x):
+    return jnp.sin(x)
+
+
+with_a_rule.defvjp(lambda x: (jnp.sin(x), x), lambda x, ct: (ct * jnp.cos(x),))
+
+
+def looped(step):
+    return lambda w, xs: lax.scan(lambda total, x: (total + step(w, x), None), 0.0, xs)[0]
+
+
+def on_two_devices(w, xs):
+    mesh = jax.make_mesh((2,), ["rows"], (jax.sharding.AxisType.Auto,))
+    local = lambda w, xs: lax.psum(lax.map(lambda x: layer(w, x), xs).sum(), "rows")
+    return jax.shard_map(local, mesh=mesh, in_specs=(P(), P("rows")), out_specs=P())(w, xs)
+
+
+LOOPS = {
+    "scan": looped(layer),
+    "a computed weight": looped(lambda w, x: layer(jnp.tril(w.T), x)),
+    "a call": looped(jax.jit(layer)),
+    "a checkpoint": jax.checkpoint(looped(jax.checkpoint(layer))),
+    "nested": lambda w, xs: looped(looped(layer))(w, xs.reshape(2, -1, 8, 8)),
+    "a custom rule": looped(lambda w, x: with_a_rule(x @ w).sum()),
+    "shard_map": on_two_devices,
+}
+
+
+def penalty(f):
+    return lambda w, x: jnp.sum(jax.grad(f, 1)(w, x) ** 2)
+
+
+def batched(f):
+    return lambda w, x: jax.vmap(f, (None, 0))(w, jnp.stack([x, -x / 2])).sum()
+
+
+# In each, only the derivative that the test takes is in the weight, or it is not the first.
+OUTER = {
+    "a penalty": penalty,
+    "the value": lambda f: lambda w, x: jax.value_and_grad(f, 1)(w, x)[0],
+    "a jitted penalty": lambda f: jax.jit(penalty(f)),
+    "a batch of penalties": lambda f: batched(penalty(f)),
+    "a penalty on a batch": lambda f: penalty(batched(f)),
+    "a tangent": lambda f: lambda w, x: jax.jvp(lambda x: f(w, x), [x], [x])[1],
+    "the weight's own gradient": lambda f: lambda w, x: jnp.sum(jax.grad(f)(w, x) * W.T),
+    "a second derivative": lambda f: penalty(penalty(f)),
+}
+
+
+def check(loop, outer, stored):
+    mixed = amp.autocast(loop, dtype="bfloat16", half_inputs=True)
+    actual = jax.jit(jax.grad(outer(mixed)))(W.astype(stored), X)
+    assert error(actual, jax.jit(jax.grad(outer(loop)))(W, X)) < 0.03
+
+
+@pytest.mark.sweep(every=3)
+@pytest.mark.parametrize("stored", ["bfloat16", "float32"])
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_penalty_trains_a_weight_of_any_loop(name, stored):
+    check(LOOPS[name], penalty, stored)
+
+
+@pytest.mark.sweep(every=3)
+@pytest.mark.parametrize("stored", ["bfloat16", "float32"])
+@pytest.mark.parametrize("name", OUTER)
+def test_any_outer_derivative_trains_a_weight(name, stored):
+    check(LOOPS["scan"], OUTER[name], stored)
+
+
+def test_a_penalty_trains_a_half_head_in_tiles():
+    loss = lambda w, x: jax.nn.logsumexp(x.reshape(-1, 8) @ w, -1).sum()
+    policy = amp.Policy(dtype="bfloat16", tile_bytes=8 * 8 * 4)
+    tiled = amp.autocast(loss, policy=policy, half_inputs=True)
+    assert [row.kernel for row in amp.explain(tiled)(W, X).fusions] == ["tiles"]
+    actual = jax.jit(jax.grad(penalty(tiled)))(W.astype(jnp.bfloat16), X)
+    assert error(actual, jax.grad(penalty(loss))(W, X)) < 0.03
+
+
+def test_a_result_that_is_not_mapped_stays_so():
+    def timed(w, xs):
+        step = lambda time, x: (time + 0.5, layer(w, x))
+        time, ys = lax.scan(step, 0.0, xs)
+        return ys.sum(), time
+
+    gradient = jax.grad(amp.autocast(timed, dtype="bfloat16"), has_aux=True)
+    _, time = jax.vmap(gradient, (None, 0), (0, None))(W, jnp.stack([X[:4], X[:4]]))
+    assert time == 2
