@@ -21,7 +21,8 @@ from jmp_rewrite._warn_once import warn_once
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-inspection = jax.make_user_context(None)  # The `Inspection` that is tracing, if any.
+# While a tool traces: from each outermost `Autocast` and its function, to what runs in their place.
+interceptor = jax.make_user_context(None)
 
 
 @overload
@@ -106,9 +107,9 @@ class Autocast:
         self, fun: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         requested = _switches.current_policy(self.dtype, self.policy)
-        if (inspecting := inspection.value) and requested.dtype not in FULL_DTYPES:
-            with inspection(None):
-                return inspecting.call(self, fun, args, kwargs)
+        if (intercept := interceptor.value) and requested.dtype not in FULL_DTYPES:
+            with interceptor(None):
+                return intercept(self, fun)(*args, **kwargs)
         bare = self.dtype is None and self.policy is None
         if _switches.switched_off() or (bare and marks.enclosing() in (True, requested)):
             return self._as_written(fun, args, kwargs)
@@ -176,20 +177,3 @@ class Autocast:
 
     def _warn(self, message: str) -> None:
         warn_once(message, self.warned)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Inspection:
-    """Gives other arguments to the outermost `autocast` calls of a function, and notes them."""
-
-    arguments: Autocast
-    policies: list[Policy] = dataclasses.field(default_factory=list)
-
-    def call(
-        self, inner: Autocast, fun: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Any:
-        if _switches.switched_off():
-            return fun(*args, **kwargs)
-        merged = self.arguments.over(inner)
-        self.policies.append(merged.resolved_policy())
-        return merged(fun, args, kwargs)

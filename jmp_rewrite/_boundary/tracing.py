@@ -21,6 +21,10 @@ class Traced(NamedTuple):
     finish: Callable[[Sequence[Any]], Any]  # Flat outputs to the result; applies state updates.
     names: Sequence[str] = ()  # Of the arguments, such as "args[0]['kernel']".
 
+    @property
+    def arguments(self) -> list[Any]:
+        return self.inputs[self.closed_over :]
+
 
 def trace(
     fun: Callable[..., Any],

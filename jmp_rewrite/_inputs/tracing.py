@@ -1,14 +1,13 @@
 """A call of a function as it is written, with the `autocast` that it has or is given."""
 
 import copy
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from jmp_rewrite import _boundary
-from jmp_rewrite._autocast import Autocast, inspection
+from jmp_rewrite._autocast import Autocast, interceptor
 from jmp_rewrite._ir import build, marks
 from jmp_rewrite._ir.graph import Graph
 
@@ -33,11 +32,16 @@ class TracedCall(NamedTuple):
         # One shape may stand for several arrays.
         distinct = lambda x: copy.copy(x) if isinstance(x, jax.ShapeDtypeStruct) else x
         args, kwargs = _boundary.map_leaves(distinct, (args, kwargs))
-        inner = _Unwrapping()
-        with inspection(inner), marks.tracing():
+        own: list[Autocast] = []
+
+        def as_written(autocast: Autocast, inner: Callable[..., Any]) -> Callable[..., Any]:
+            own.append(autocast)
+            return inner
+
+        with interceptor(as_written), marks.tracing():
             traced = _boundary.trace(fun, args, kwargs, abstract=True, widen=True, expand=True)
-        autocast = given.over(next(iter(inner.calls), given))
-        return cls((*args, *(kwargs[name] for name in names)), traced, autocast, bool(inner.calls))
+        arguments = (*args, *(kwargs[name] for name in names))
+        return cls(arguments, traced, given.over(own[0]) if own else given, bool(own))
 
     @property
     def graph(self) -> Graph:
@@ -46,25 +50,11 @@ class TracedCall(NamedTuple):
     @property
     def arrays(self) -> dict[str, Any]:
         """Each argument's arrays, under the first of their names."""
-        named = zip(self.traced.names, self.traced.inputs[self.traced.closed_over :], strict=True)
         first: dict[int, tuple[str, Any]] = {}
-        for name, x in named:
+        for name, x in zip(self.traced.names, self.traced.arguments, strict=True):
             first.setdefault(id(x), (name, x))
         return dict(first.values())
 
     def with_leaves(self, new: Mapping[int, Any]) -> tuple[Any, ...]:
         """The arguments, with something else in place of the arrays that have these ids."""
         return _boundary.map_leaves(lambda x: new.get(id(x), x), self.arguments)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Unwrapping:
-    """Runs the outermost `autocast` calls of a function as written, and notes their arguments."""
-
-    calls: list[Autocast] = dataclasses.field(default_factory=list)
-
-    def call(
-        self, inner: Autocast, fun: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Any:
-        self.calls.append(inner)
-        return fun(*args, **kwargs)

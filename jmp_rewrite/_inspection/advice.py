@@ -6,7 +6,6 @@ it leaves is blamed on roundings, which cost FLOPs to keep.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax.numpy as jnp
 
@@ -28,29 +27,11 @@ _OVER_ITS_SHARE = 1.1  # Of the error. Only a group of ops that causes more can 
 _MAX_LISTED = 6
 
 
-class Remedy(NamedTuple):
-    keep_float32: tuple[str, ...]
-    loss_scale: float | None
-    advice: str
-
-
-def advise(trial: Trial) -> Remedy:
-    if not all_finite(trial.batches[0].expected):
-        return Remedy((), None, "The outputs are not finite in float32 either: mend that first.")
-    repair = _Repair(trial)
-    repair.keep_overflows()
-    if not repair.entries or repair.error > repair.large_error:
-        repair.scale_the_loss()
-    if repair.error > repair.large_error and repair.trial.ranges:
-        repair.keep_the_harm()
-    return Remedy(repair.entries, repair.loss_scale, "\n".join(repair.sentences))
-
-
-class _Repair:
+class Repair:
     """The remedies so far. Each is tried on top of the earlier ones."""
 
     def __init__(self, trial: Trial) -> None:
-        self.trial, self.error = trial, trial.error()
+        self.trial, self.error = trial, trial.error
         self._given = len(trial.policy.keep_float32)
         self.factor = 1.0  # On the function's own loss scale.
         self.loss_scale: float | None = None
@@ -58,49 +39,55 @@ class _Repair:
         epsilons = (float(jnp.finfo(r.rounding.dtype).eps) for r in trial.ranges)
         self.large_error = _LARGE_ERROR * max(epsilons, default=math.inf)
 
+    def advise(self) -> str:
+        if not all_finite(self.trial.batches[0].expected):
+            return "The outputs are not finite in float32 either: mend that first."
+        self._keep_overflows()
+        if not self.entries or self.error > self.large_error:
+            self._scale_the_loss()
+        if self.error > self.large_error and self.trial.ranges:
+            self._keep_the_harm()
+        return "\n".join(self.sentences)
+
     @property
     def entries(self) -> tuple[str, ...]:
         return self.trial.policy.keep_float32[self._given :]
 
-    def keep_overflows(self) -> None:
+    def _keep_overflows(self) -> None:
         ranges = self.trial.ranges
         overflows = lambda measured: measured.headroom < 1 and not measured.rounding.scaled
         self.trial = keep_out_of_range(self.trial, overflows, self.large_error)
-        self.error = self.trial.error()
+        self.error = self.trial.error
         if not self.entries:
             if all(r.headroom >= 1 for r in ranges):
                 self.sentences.append("Nothing overflows.")
             return
         is_inner = any(r.headroom < 1 and _is_in_inner_gradient(r) for r in ranges)
         place = "a gradient inside a gradient" if is_inner else "the forward pass"
-        no_scale = f"No loss scale can help {place}. " * any(r.rounding.scaled for r in ranges)
+        has_gradient = any(r.rounding.scaled for r in ranges)
+        no_scale = f"No loss scale can help {place}. " if has_gradient else ""
         verb = "Mend it with" if self.error <= self.large_error else "Start with"
         self.sentences.append(f"{no_scale}{verb} {self._policy_and_result()}")
 
-    def scale_the_loss(self) -> None:
-        cotangents = [
-            r for r in self.trial.ranges if r.rounding.scaled and not r.rounding.is_float8
-        ]
+    def _scale_the_loss(self) -> None:
+        ranges, own = self.trial.ranges, self.trial.loss_scale
+        cotangents = [r for r in ranges if r.rounding.scaled and not r.rounding.is_float8]
         if not any(r.max_abs for r in cotangents):
             return
-        own = self.trial.loss_scale
         room = min(r.headroom for r in cotangents) / _SCALE_HEADROOM
         largest = 2.0 ** math.floor(math.log2(min(room * (own or 1), _DEFAULTS.max_scale)))
         # Elements that are nothing beside their tensor's norm can still add up, as a softmax's do.
         may_add_up = self.error > self.large_error and self.trial.policy.dtype == "float16"
         if not may_add_up and not any(r.is_lossy for r in cotangents):
-            verdict = (
-                "The loss scale suffices"
-                if own
-                else "Gradients are in range: no loss scale is needed"
-            )
+            in_range = "Gradients are in range: no loss scale is needed"
+            verdict = "The loss scale suffices" if own else in_range
             self.sentences.append(f"{verdict}. Up to {_power(largest)} is safe.")
             return
 
         before, default_fits = self.error, own is None and largest > _DEFAULTS.initial
-        for scale in [_DEFAULTS.initial] * default_fits + [largest]:
+        for scale in [_DEFAULTS.initial, largest] if default_fits else [largest]:
             self.trial.progress(f"trying a loss scale of {_power(scale)}")
-            if scale != own and self._is_a_gain(error := self.trial.error(scale / (own or 1))):
+            if scale != own and self._is_a_gain(error := self.trial.error_at(scale / (own or 1))):
                 self.error, self.loss_scale, self.factor = error, scale, scale / (own or 1)
                 if error <= self.large_error:
                     break
@@ -118,8 +105,8 @@ class _Repair:
                 f"{_how_to_scale(self.loss_scale, own)}."
             )
 
-    def keep_the_harm(self) -> None:
-        trial, simulation = self.trial, self.trial.simulation
+    def _keep_the_harm(self) -> None:
+        trial = self.trial
         lossy = [r for r in trial.ranges if r.is_lossy and not r.rounding.scaled]
         if any(map(_is_in_inner_gradient, lossy)):
             self.sentences.append(
@@ -127,15 +114,19 @@ class _Repair:
             )
         out_of_range = lossy or (not self.loss_scale and any(r.is_lossy for r in trial.ranges))
         if trial.policy.dtype == "float16" and out_of_range:
-            self._try_bfloat16()
+            error = trial.under(dtype="bfloat16").error
+            if error < _LEFT_BY_FLOAT32 * self.error:
+                self.sentences.append(
+                    f"If the device has bfloat16, use that: its error is {_number(error)}."
+                )
 
-        blame = Blame(trial, simulation, _OVER_ITS_SHARE * self.error, self.factor)
+        blame = Blame(trial, trial.simulation, _OVER_ITS_SHARE * self.error, self.factor)
         enough = _LEFT_BY_FLOAT32 * self.error
         for target in min(self.large_error, enough), enough:
             paths = blame.cheapest_to_keep(target)
             if cause := self._common_cause(paths, lossy):
                 mended = trial.keeping(paths)
-                if (error := mended.error(self.factor)) < enough:
+                if (error := mended.error_at(self.factor)) < enough:
                     self.trial, self.error = mended, error
                     self.sentences.append(f"{cause} {self._policy_and_result()}")
                     return
@@ -156,8 +147,9 @@ class _Repair:
             return None
         (path,), simulation = paths, self.trial.simulation
         where = path + iterations.phrase(simulation.worst_iteration(path, self.factor))
+        source = simulation.first_at[path].visit.source
         return (
-            f"The harm is done by rounding at {where}.\n  at {simulation.visits[path].source}\n"
+            f"The harm is done by rounding at {where}.\n  at {source}\n"
             "Put that line inside full_precision(), or mend it with"
         )
 
@@ -169,13 +161,6 @@ class _Repair:
             return True
         simulation = self.trial.simulation
         return error < _LEFT_BY_A_SCALE * simulation.error(simulation.flops)
-
-    def _try_bfloat16(self) -> None:
-        error = self.trial.under(dtype="bfloat16").error()
-        if error < _LEFT_BY_FLOAT32 * self.error:
-            self.sentences.append(
-                f"If the device has bfloat16, use that: its error is {_number(error)}."
-            )
 
     def _policy_and_result(self) -> str:
         listed = list(self.entries) if len(self.entries) <= _MAX_LISTED else None
@@ -191,7 +176,7 @@ def _is_in_inner_gradient(measured: Range) -> bool:
 
 
 def _how_to_scale(scale: float, own: float | None) -> str:
-    floor = f", min_scale={_power(scale)}" * (scale < _DEFAULTS.min_scale)
+    floor = f", min_scale={_power(scale)}" if scale < _DEFAULTS.min_scale else ""
     settings = f"DynamicLossScale(initial={_power(scale)}{floor})"
     if own is not None:
         return f"it is {own:g} now, and {settings} starts there"

@@ -58,17 +58,16 @@ def calibrate(
     trial = Trial.first("calibrate", subject, map(_as_arguments, batches))
     _check_batches(trial)
     trial = keep_out_of_range(trial, lambda measured: measured.headroom < _HEADROOM, rtol)
-    if trial.error() > rtol and trial.policy.dtype == "float8":
-        float8_roundings = Simulation(trial.samples, only_float8=True)
+    if trial.error > rtol and trial.policy.dtype == "float8":
+        float8_roundings = Simulation(trial.programs, trial.batches, only_float8=True)
         trial, _ = _keep_until_within(trial, float8_roundings, rtol, "keep_bfloat16")
-    if trial.error() > rtol:
-        simulation = trial.simulation
-        trial, blame = _keep_until_within(trial, simulation, rtol, "keep_float32")
-        if trial.error() > rtol:
-            raise ValueError(_only_float32(trial, rtol, simulation, blame))
+    if trial.error > rtol:
+        trial, blame = _keep_until_within(trial, trial.simulation, rtol, "keep_float32")
+        if trial.error > rtol:
+            raise ValueError(_only_float32(trial, rtol, blame))
     entries = len(trial.policy.keep_float32 + trial.policy.keep_bfloat16)
     trial.progress(
-        f"done: {entries} entries, error {trial.error():.1e}, "
+        f"done: {entries} entries, error {trial.error:.1e}, "
         f"{trial.half_flop_fraction:.1%} of product FLOPs in half"
     )
     return trial.policy
@@ -81,9 +80,7 @@ def _as_arguments(batch: Sequence[Any]) -> Arguments:
             "Write calibrate(fun, [(params, x) for x in data])."
         )
     # NumPy token ids would otherwise be constants, and each batch another program.
-    return Arguments(
-        jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, batch), {}
-    )
+    return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, batch), {}
 
 
 def _check_batches(trial: Trial) -> None:
@@ -108,19 +105,21 @@ def _keep_until_within(
         if field == "keep_float32" and not leaves_a_product:
             break
         trial = start.keeping(kept, field)
-        if trial.error() <= rtol:
+        if trial.error <= rtol:
             break
     return trial, blame
 
 
-def _only_float32(trial: Trial, rtol: float, simulation: Simulation, blame: Blame) -> str:
-    products = [path for path, flops in simulation.flops.items() if flops] or list(blame.errors)
-    worst = sorted(products, key=lambda path: -blame.errors[path])[:_MOST_BLAMED]
-    lines = [f"\n  {blame.errors[p]:.1e}  {p} at {simulation.visits[p].source}" for p in worst]
-    more = f"\n  ... and {len(products) - len(worst)} more" * (len(products) > len(worst))
+def _only_float32(trial: Trial, rtol: float, blame: Blame) -> str:
+    errors, first_at = blame.errors, blame.simulation.first_at
+    products = [path for path, flops in blame.simulation.flops.items() if flops] or list(errors)
+    worst = sorted(products, key=lambda path: -errors[path])[:_MOST_BLAMED]
+    lines = [f"\n  {errors[p]:.1e}  {p} at {first_at[p].visit.source}" for p in worst]
+    if len(products) > len(worst):
+        lines.append(f"\n  ... and {len(products) - len(worst)} more")
+    blamed = " Most to blame, with the error that each causes alone:" if lines else ""
     return (
         f"Cannot meet the tolerance rtol={rtol:g} with any product in {trial.policy.dtype}: the "
-        f"error was {trial.error():.1e} at the last try. Raise rtol, or leave this in float32."
-        + f" Most to blame, with the error that each causes alone:{''.join(lines)}{more}"
-        * bool(lines)
+        f"error was {trial.error:.1e} at the last try. Raise rtol, or leave this in float32."
+        f"{blamed}{''.join(lines)}"
     )

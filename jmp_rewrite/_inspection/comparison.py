@@ -5,7 +5,7 @@ import functools
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,11 +13,12 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jmp_rewrite import _compat
+from jmp_rewrite._boundary import Traced
 from jmp_rewrite._devices import default_device
 from jmp_rewrite._inspection import display
 from jmp_rewrite._inspection.display import Table
 from jmp_rewrite._inspection.errors import output_error
-from jmp_rewrite._inspection.program import Program, Subject, check_runnable
+from jmp_rewrite._inspection.program import Subject
 from jmp_rewrite._policy import Policy
 
 _ROUNDS = 5
@@ -73,50 +74,46 @@ def compare(
     subject = Subject.of(fun, dtype, policy)
 
     def run(*args: Any, **kwargs: Any) -> Comparison:
-        found, program, _ = subject.look(args, kwargs)
-        check_runnable(program, "compare")
-        timers = _Timer(found.reference(args, kwargs)), _Timer(found.trace(args, kwargs))
-        expected, actual = (timer.warm_up() for timer in timers)
-        error = None if expected is None or actual is None else output_error(actual, expected)
+        program = subject.look(args, kwargs)
+        program.check_runnable("compare")
+        full = _timer_if_it_fits(program.subject.in_float32())
+        mixed = _timer_if_it_fits(program.subject.trace(labelled=False).traced)
         for _ in range(_ROUNDS):  # In turns, so that a drifting clock or load treats both alike.
-            for timer in timers:
+            for timer in filter(None, [full, mixed]):
                 timer.time_a_round()
-        device = default_device().device_kind
-        return Comparison(program.policy, device, timers[0].result(), timers[1].result(), error)
+        slow, fast = (timer.result() if timer else Run() for timer in (full, mixed))
+        error = output_error(mixed.outputs, full.outputs) if full and mixed else None
+        return Comparison(program.policy, default_device().device_kind, slow, fast, error)
 
     return run
 
 
 class _Timer:
-    def __init__(self, program: Program) -> None:
-        self._function = jax.jit(functools.partial(_compat.eval_jaxpr, program.traced.jaxpr))
-        self._inputs = list(map(jnp.asarray, program.traced.inputs))
-        self._compiled: Any = None
+    def __init__(self, traced: Traced) -> None:
+        inputs = list(map(jnp.asarray, traced.inputs))
+        function = jax.jit(functools.partial(_compat.eval_jaxpr, traced.jaxpr))
+        compiled = function.lower(*inputs).compile()
+        self._call = functools.partial(compiled, *inputs)
+        self.outputs = jax.device_get(self._call())  # On the host, they hold no device memory.
+        self._sizes: Any = compiled.memory_analysis()
         self._seconds: list[float] = []
-
-    def warm_up(self) -> Sequence[Any] | None:
-        """The outputs, on the host so that they hold no device memory."""
-        try:
-            compiled = self._function.lower(*self._inputs).compile()
-            outputs = jax.device_get(compiled(*self._inputs))
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
-                raise
-            return None
-        self._compiled = compiled
-        return outputs
 
     def time_a_round(self) -> None:
         start, calls = time.perf_counter(), 0
-        while self._compiled and (not calls or time.perf_counter() - start < _SECONDS_PER_ROUND):
-            jax.block_until_ready(self._compiled(*self._inputs))
+        while not calls or time.perf_counter() - start < _SECONDS_PER_ROUND:
+            jax.block_until_ready(self._call())
             calls += 1
-        if calls:
-            self._seconds.append((time.perf_counter() - start) / calls)
+        self._seconds.append((time.perf_counter() - start) / calls)
 
     def result(self) -> Run:
-        if not self._compiled:
-            return Run()
-        sizes = self._compiled.memory_analysis()
-        held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes
-        return Run(statistics.median(self._seconds), held + sizes.temp_size_in_bytes)
+        held = self._sizes.argument_size_in_bytes + self._sizes.output_size_in_bytes
+        return Run(statistics.median(self._seconds), held + self._sizes.temp_size_in_bytes)
+
+
+def _timer_if_it_fits(traced: Traced) -> _Timer | None:
+    try:
+        return _Timer(traced)
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+            raise
+        return None

@@ -6,14 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 from jmp_rewrite._inspection import display, iterations
-from jmp_rewrite._inspection.advice import advise
+from jmp_rewrite._inspection.advice import Repair
 from jmp_rewrite._inspection.display import Table
 from jmp_rewrite._inspection.program import Subject
 from jmp_rewrite._inspection.ranges import Range
-from jmp_rewrite._inspection.trial import Arguments, Trial
+from jmp_rewrite._inspection.trial import Trial
 from jmp_rewrite._policy import Policy, half_dtype
 
 _ROWS = 5
@@ -22,7 +23,7 @@ _ROWS = 5
 @dataclasses.dataclass(frozen=True)
 class ValueRow:
     primitive: str
-    dtype: Any
+    dtype: np.dtype
     reason: str
     path: str
     source: str
@@ -101,12 +102,14 @@ def diagnose(
     subject = Subject.of(fun, dtype, policy)
 
     def run(*args: Any, **kwargs: Any) -> Diagnosis:
-        trial = Trial.first("diagnose", subject, [Arguments(args, kwargs)])
-        error, ranges = trial.error(), trial.ranges
+        trial = Trial.first("diagnose", subject, [(args, kwargs)])
+        repair, ranges = Repair(trial), trial.ranges
         values = {i: _row(r) for i, r in enumerate(ranges) if _is_shown(r)}
         when = lambda i: (*iterations.moment(ranges[i].rounding.scans, values[i].iteration), i)
         overflows = [values[i] for i in sorted(values, key=when) if values[i].headroom < 1]
-        return Diagnosis(trial.policy, list(values.values()), error, *advise(trial), overflows)
+        advice = repair.advise()
+        remedies = repair.entries, repair.loss_scale, advice
+        return Diagnosis(trial.policy, list(values.values()), trial.error, *remedies, overflows)
 
     return run
 

@@ -2,15 +2,22 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 _CHUNK = 2**13  # Elements. A whole gradient in float64 would cost more than computing it.
 
 
-def output_error(actual: Sequence[Any], expected: Sequence[Any]) -> float:
+class Batch(NamedTuple):
+    program: int  # Its position. Batches of the same shapes have the same, which is compiled once.
+    arguments: list[jax.Array]
+    expected: list[jax.Array]  # The outputs in float32.
+
+
+def output_error(actual: Sequence[jax.Array], expected: Sequence[jax.Array]) -> float:
     """The larger of two: the distance between all floating outputs over their norm, which is
     infinite if one is not finite, and the share of wrong elements in an integer or boolean one.
     """
@@ -28,7 +35,7 @@ def output_error(actual: Sequence[Any], expected: Sequence[Any]) -> float:
     return max(wrong, math.sqrt(distance / norm)) if math.isfinite(distance) and norm else math.inf
 
 
-def _wide_chunks(x: Any) -> Iterator[np.ndarray]:
+def _wide_chunks(x: jax.Array) -> Iterator[np.ndarray]:
     flat, wide = np.asarray(x).ravel(), complex if jnp.iscomplexobj(x) else float
     return (flat[i : i + _CHUNK].astype(wide) for i in range(0, flat.size, _CHUNK))
 
@@ -37,6 +44,6 @@ def _squares(x: np.ndarray) -> float:
     return float(np.vdot(x, x).real)
 
 
-def all_finite(outputs: Sequence[Any]) -> bool:
+def all_finite(outputs: Sequence[jax.Array]) -> bool:
     floats = (x for x in outputs if jnp.issubdtype(x.dtype, jnp.inexact))
     return all(np.isfinite(np.asarray(x)).all() for x in floats)

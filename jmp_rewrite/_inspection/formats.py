@@ -2,8 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 
@@ -23,11 +21,11 @@ class Weight:
     reason: str
 
 
-def rows(subject: Subject, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Weight]:
+def rows(subject: Subject) -> list[Weight]:
     """For the arguments that hold a `Quantized`."""
-    if not _boundary.quantized_in((args, kwargs)):
+    if not _boundary.quantized_in((subject.args, subject.kwargs)):
         return []
-    call = TracedCall.of(subject.fun, subject.given, args, kwargs)
+    call = TracedCall.of(subject.fun, subject.given, subject.args, subject.kwargs)
     arguments = list(filter(_boundary.quantized_in, call.arguments))
     paths, layouts = quantize.paths_of(arguments), quantize.layouts(call, 8)
     found = []

@@ -27,27 +27,22 @@ def scans_inside(call: Node, outside: tuple[Scan, ...], start: int) -> tuple[Sca
     return outside if call.name in ("cond", "shard_map") else ()
 
 
-def bind(node: Node, bodies: Sequence[Graph], *given: Any) -> Sequence[Any]:
+def bind(node: Node, bodies: Sequence[Graph], *given: jax.Array) -> Sequence[jax.Array]:
     """Takes the call's operands and then the indices so far. Its bodies take the indices last."""
     call, operands, indices = node.call, given[: len(node.inputs)], given[len(node.inputs) :]
-    assert call is not None and call.bind is not None
+    assert call is not None
+    runs: list[Any] = list(map(interpreter.Runnable, bodies))
     if node.name == "cond":
-        return call.bind(list(map(interpreter.Runnable, bodies)), given)
-    if node.name == "shard_map":
-        body: Any = lambda *blocks: interpreter.run(bodies[0], [*blocks, *indices])
-        return call.bind([body], operands)
-
-    shared, carried = len(call.summed), len(call.carried)
-
-    def step(carry: list[Any], sliced: Any) -> tuple[list[Any], list[Any]]:
-        xs, index = sliced
-        outputs = interpreter.run(bodies[0], [*operands[:shared], *carry, *xs, *indices, index])
-        return outputs[:carried], outputs[carried:]
-
-    xs = operands[shared + carried :], lax.iota(np.int32, call.repeats)
-    carry = list(operands[shared : shared + carried])
-    carry, ys = lax.scan(step, carry, xs, reverse=node.params["reverse"])
-    return [*carry, *ys]
+        operands = given
+    elif node.name == "shard_map":
+        runs = [lambda *blocks: interpreter.run(bodies[0], [*blocks, *indices])]
+    elif call.resized:
+        runs = [lambda *xs: interpreter.run(bodies[0], [*xs[:-1], *indices, xs[-1]])]
+        operands = (*operands, lax.iota(np.int32, call.repeats))
+        shared, carried = len(call.summed), len(call.carried)
+        call = call.resized(shared, carried, len(operands) - shared - carried)
+    assert call.bind is not None
+    return call.bind(runs, operands)
 
 
 def moment(scans: Sequence[Scan], iteration: Iteration) -> tuple[int, ...]:

@@ -85,15 +85,10 @@ def with_a_device(policy: Policy) -> Policy:
     return dataclasses.replace(policy, device="H100") if is_for_a_gpu and lacks_one else policy
 
 
-def estimate(
-    fun: Callable[..., Any], program: Program, saved: int, traced_with: Callable[[Policy], Program]
-) -> Memory:
-    """`traced_with` gives the same program under another policy."""
+def estimate(program: Program, saved: int) -> Memory:
     graph = _graph_of(program)
     by_argument: Counter[str] = Counter()
-    names = _argument_names(
-        fun, program.traced.jaxpr.debug_info.arg_names or (), len(program.arguments)
-    )
+    names = _argument_names(program.subject.fun, program.traced.names)
     for name, v in zip(names, graph.inputs[program.traced.closed_over :], strict=True):
         by_argument[name] += v.bytes
     visits = list(walk(graph))
@@ -109,7 +104,7 @@ def estimate(
         peak=_peak(graph),
         by_argument=dict(by_argument),
         recomputed=recomputed,
-        advice=_advice(program, traced_with if has_gradient else None),
+        advice=_advice(program, has_gradient),
     )
 
 
@@ -145,7 +140,7 @@ def _fresh_results(graph: Graph, donated: Sequence[Value]) -> Iterator[Value]:
             yield v
 
 
-def _argument_names(fun: Callable[..., Any], leaves: Sequence[str], count: int) -> list[str]:
+def _argument_names(fun: Callable[..., Any], leaves: Sequence[str]) -> list[str]:
     """For each array, the parameter of `fun` that holds it."""
     try:
         parameters = list(inspect.signature(fun).parameters.values())
@@ -160,10 +155,10 @@ def _argument_names(fun: Callable[..., Any], leaves: Sequence[str], count: int) 
             return found[1]
         return "the function's own arrays" if leaf.startswith("fun") else "the modules' state"
 
-    return list(map(name, leaves[len(leaves) - count :]))
+    return list(map(name, leaves))
 
 
-def _advice(program: Program, traced_with: Callable[[Policy], Program] | None) -> str:
+def _advice(program: Program, has_gradient: bool) -> str:
     policy = program.policy
     device = Device.named(policy.device)
     if not (capacity := device.memory_bytes) or (peak := _on_each_device(program)) <= capacity:
@@ -171,13 +166,14 @@ def _advice(program: Program, traced_with: Callable[[Policy], Program] | None) -
     problem = (
         f"It needs about {in_units(peak)}, and one {device.device_kind} has {in_units(capacity)}."
     )
-    if traced_with is None or policy.dtype in FULL_DTYPES:
+    if not has_gradient or policy.dtype in FULL_DTYPES:
         return problem
 
     @functools.cache
     def peak_with(budget: float) -> int:
         with warnings.catch_warnings(action="ignore"):  # They are not about the user's policy.
-            return _on_each_device(traced_with(dataclasses.replace(policy, memory_budget=budget)))
+            budgeted = dataclasses.replace(policy, memory_budget=budget)
+            return _on_each_device(program.under(budgeted, labelled=False))
 
     usable, margin = (1 - _MARGIN) * capacity, f"{_MARGIN:.0%} left free for the runtime"
     if (least := peak_with(0.0)) > usable:

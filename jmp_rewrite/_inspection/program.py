@@ -1,58 +1,44 @@
 """The function under inspection, and the program that it really runs."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.typing import DTypeLike
 
 from jmp_rewrite import _boundary, _compat, _switches
-from jmp_rewrite._autocast import Autocast, Inspection, inspection
+from jmp_rewrite._autocast import Autocast, interceptor
 from jmp_rewrite._backward.tangent_map import tangent_map_p
+from jmp_rewrite._boundary import Traced
+from jmp_rewrite._compat import eval_jaxpr
 from jmp_rewrite._inputs.tracing import TracedCall
 from jmp_rewrite._inspection import fusions
-from jmp_rewrite._inspection.probe import COMPILER_OPTIONS
-from jmp_rewrite._ir import build, marks, paths
+from jmp_rewrite._inspection.walk import Visit, walk
+from jmp_rewrite._ir import build, interpreter, marks, products
 from jmp_rewrite._ir.graph import Builder, Function, Graph, Node, Value, memoized, transform
 from jmp_rewrite._kernels import attention, float8
 from jmp_rewrite._kernels.products import half_product_p
 from jmp_rewrite._policy import FULL_DTYPES, Policy
 
-
-class Program(NamedTuple):
-    """A traced function. It is never finished, so state updates are not applied."""
-
-    traced: _boundary.Traced
-    policy: Policy
-
-    @property
-    def arguments(self) -> list[Any]:
-        return self.traced.inputs[self.traced.closed_over :]
-
-    def inputs(self, arguments: Sequence[Any]) -> list[Any]:
-        return [*self.traced.inputs[: self.traced.closed_over], *arguments]
-
-    def with_derivatives(self) -> Graph:
-        """The graph of `Subject.look`, with name stacks that say which pass each op is in."""
-        jaxpr = self.traced.jaxpr
-        with marks.labelling(True):
-            return _expanded(_with_name_stacks(build.restore(jaxpr), build.build(jaxpr)))
-
-    def compiled(self) -> Callable[[Sequence[Any]], list[Any]]:
-        """A function of the flat arguments that keeps every rounding."""
-        run = functools.partial(_compat.eval_jaxpr, self.traced.jaxpr)
-        jitted = jax.jit(run, compiler_options=COMPILER_OPTIONS)
-        return lambda arguments: jitted(*self.inputs(arguments))
+Compiled = Callable[[Sequence[jax.Array]], list[jax.Array]]  # From flat arguments to flat outputs.
+# By default XLA skips some roundings, and polishes machine code that here runs a few times only.
+_COMPILER_OPTIONS = {"xla_allow_excess_precision": False, "xla_backend_optimization_level": 1}
+# One node for float8's scaling and cast. It gives the values that the product sees.
+_QUANTIZE = Function("quantize", lambda x, dtype, summed: [float8.rounded(x, dtype, summed)])
 
 
-@dataclasses.dataclass(frozen=True)
-class Subject:
+class Subject(NamedTuple):
+    """A call of the function. It is traced and never finished, so state updates are not applied."""
+
     fun: Callable[..., Any]
     given: Autocast
     wraps: bool  # It is inspected as `autocast(fun)`. Otherwise it calls `autocast` itself.
+    abstract: bool = False  # A `jax.ShapeDtypeStruct` stands for an array.
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = {}
 
     @classmethod
     def of(
@@ -66,91 +52,85 @@ class Subject:
             return cls(inner, given.over(outer), wraps=True)
         return cls(fun, given, wraps=False)
 
-    def with_policy(self, policy: Policy) -> "Subject":
-        return dataclasses.replace(
-            self, given=dataclasses.replace(self.given, dtype=None, policy=policy)
-        )
+    def look(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Program":
+        """The program for these arguments, inside an `autocast` if the function needs one."""
+        fun, given, subject = self.fun, self.given, self._replace(args=args, kwargs=kwargs)
+        wrapped = subject._replace(wraps=True)
+        if not self.wraps and _boundary.takes_quantized(fun, args, kwargs):
+            # Only `autocast` expands a `Quantized`, so without one it cannot even be traced.
+            subject = subject if TracedCall.of(fun, given, args, kwargs).has_its_own else wrapped
+        program = subject.trace()
+        if not program.subject.wraps and (given.dtype or given.policy) and _is_a_model(program):
+            return wrapped.trace()
+        return program
 
-    def look(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], abstract: bool = False
-    ) -> tuple["Subject", Program, Graph]:
-        """Finds out whether the function needs wrapping, and reads its program.
+    def trace(self, labelled: bool = True) -> "Program":
+        """With labels, each op that the rewrite made has the site and the note of its plan."""
+        given = self.given
+        policies = [given.resolved_policy()] if self.wraps else []
 
-        Each node that the rewrite made has the site and the note that the plan gave it.
-        """
-        if self._needs_wrapping(args, kwargs):
-            return dataclasses.replace(self, wraps=True).look(args, kwargs, abstract)
-        with marks.labelling(True):
-            program, calls_autocast = self._trace(args, kwargs, abstract)
-            graph = _expanded(build.restore(program.traced.jaxpr))
-        has_arguments = self.given.dtype or self.given.policy
-        if self.wraps or (calls_autocast and not (has_arguments and _is_a_model(graph))):
-            return self, program, graph
-        return dataclasses.replace(self, wraps=True).look(args, kwargs, abstract)
+        def overridden(own: Autocast, fun: Callable[..., Any]) -> Callable[..., Any]:
+            if not _switches.switched_off():
+                policies.append(given.over(own).resolved_policy())
+            return _boundary.wrap(fun, given.over(own))
 
-    def trace(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], abstract: bool = False
-    ) -> Program:
-        return self._trace(args, kwargs, abstract)[0]
+        with marks.labelling(labelled), interceptor(None if self.wraps else overridden):
+            traced = self._traced()
+        if not policies:  # It calls no `autocast`.
+            return self._replace(wraps=True).trace(labelled)
+        dtype = "float32" if _switches.switched_off() else policies[0].dtype
+        return Program(self, traced, dataclasses.replace(policies[0], dtype=dtype))
 
-    def reference(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
-        """The same function with the rewrite off."""
-        subject = dataclasses.replace(self, wraps=self.wraps or self._needs_wrapping(args, kwargs))
+    def in_float32(self) -> Traced:
         with _switches.full_precision():
-            return Program(_boundary.trace(subject._whole(), args, kwargs), Policy(dtype="float32"))
+            return self._traced()
 
-    def _needs_wrapping(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-        """Whether it cannot even be traced without: only `autocast` expands a `Quantized`."""
-        if self.wraps or not _boundary.takes_quantized(self.fun, args, kwargs):
-            return False
-        return not TracedCall.of(self.fun, self.given, args, kwargs).has_its_own
-
-    def _whole(self) -> Callable[..., Any]:
-        return _boundary.wrap(self.fun, self.given) if self.wraps else self.fun
-
-    def _trace(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], abstract: bool
-    ) -> tuple[Program, bool]:
-        found = Inspection(self.given)
-        with contextlib.nullcontext() if self.wraps else inspection(found):
-            traced = _boundary.trace(self._whole(), args, kwargs, abstract=abstract)
-        policy = (
-            self.given.resolved_policy() if self.wraps else next(iter(found.policies), Policy())
-        )
-        if _switches.switched_off():
-            policy = dataclasses.replace(policy, dtype="float32")
-        return Program(traced, policy), bool(found.policies)
+    def _traced(self) -> Traced:
+        fun = _boundary.wrap(self.fun, self.given) if self.wraps else self.fun
+        return _boundary.trace(fun, self.args, self.kwargs, abstract=self.abstract)
 
 
-def check_runnable(program: Program, caller: str) -> None:
-    if program.policy.dtype in FULL_DTYPES:
-        raise ValueError(
-            f"{caller} compares half precision with float32, and the dtype here is "
-            f"{program.policy.dtype}. Pass dtype='float16' or dtype='bfloat16'."
-        )
-    if any(isinstance(x, jax.core.Tracer) for x in program.traced.inputs):
-        raise TypeError(f"{caller} needs real data. Call it outside jit, grad and vmap.")
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    subject: Subject
+    traced: Traced
+    policy: Policy
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        with marks.labelling(True):
+            return _expanded(build.restore(self.traced.jaxpr))
+
+    @functools.cached_property
+    def visits(self) -> list[Visit]:
+        return list(walk(self.graph))
+
+    def under(self, policy: Policy, labelled: bool = True) -> "Program":
+        given = dataclasses.replace(self.subject.given, dtype=None, policy=policy)
+        return self.subject._replace(given=given).trace(labelled)
+
+    def check_runnable(self, tool: str) -> None:
+        if self.policy.dtype in FULL_DTYPES:
+            raise ValueError(
+                f"{tool} compares half precision with float32, and the dtype here is "
+                f"{self.policy.dtype}. Pass dtype='float16' or dtype='bfloat16'."
+            )
+        if any(isinstance(x, jax.core.Tracer) for x in self.traced.inputs):
+            raise TypeError(f"{tool} needs real data. Call it outside jit, grad and vmap.")
 
 
-def _is_a_model(graph: Graph) -> bool:
+def compiled(traced: Traced, graph: Graph | None = None) -> Compiled:
+    """The traced function, or a graph of the same inputs, with every rounding kept."""
+    run = interpreter.Runnable(graph) if graph else functools.partial(eval_jaxpr, traced.jaxpr)
+    jitted = jax.jit(run, compiler_options=_COMPILER_OPTIONS)
+    return lambda arguments: jitted(*traced.inputs[: traced.closed_over], *arguments)
+
+
+def _is_a_model(program: Program) -> bool:
     """Whether it is forward code that has an `autocast` around some of its layers only."""
-    located = list(paths.locate(graph))
-    has_others = any(node.is_product and not node.note and not node.kept for node, _ in located)
-    return has_others and not any(site.backward for _, site in located)
-
-
-@memoized
-def _with_name_stacks(labelled: Graph, as_traced: Graph) -> Graph:
-    """A label gives an op its place in the user's code, and hides the transformations since."""
-    twins = dict(zip(labelled.nodes, as_traced.nodes, strict=True))
-
-    def visit(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        twin = twins[node]
-        site = node.site and twin.site and node.site._replace(name_stack=twin.site.name_stack)
-        bodies = list(map(_with_name_stacks, node.bodies, twin.bodies))
-        return builder.copy(node, inputs, site=site, bodies=bodies)
-
-    return transform(labelled, visit)
+    nodes = (visit.node for visit in program.visits)
+    has_others = any(node.is_product and not node.note and not node.kept for node in nodes)
+    return has_others and not any(visit.site.backward for visit in program.visits)
 
 
 @memoized
@@ -163,23 +143,27 @@ def _expanded(graph: Graph) -> Graph:
         if node.primitive not in (tangent_map_p, half_product_p):
             return builder.copy(node, inputs, bodies=list(map(_expanded, node.bodies)))
 
-        params = dict(node.params)
-        quantized: Sequence[Any] = ()
+        params, float8_dtypes = node.params, ()
         if node.primitive is half_product_p:
-            params["product"], quantized = (
-                params["product"].unquantized(),
-                params["product"].quantized,
-            )
+            float8_dtypes = params["product"].quantized
+            params = {**params, "product": params["product"].unquantized()}
 
-        def compute(*operands: Any) -> Sequence[Any]:
+        def compute(*operands: jax.Array) -> list[jax.Array]:
             return jax.tree.leaves(node.primitive.impl(*operands, **params))
+
+        def quantized(operand: int, v: Value, dtype: np.dtype, summed: Sequence[int]) -> Value:
+            note = node.note and node.note._replace(added=True, operand=operand)
+            avals = [v.aval_in(dtype)]
+            return builder.add(_QUANTIZE, [v], avals, node.site, note, dtype=dtype, summed=summed)[
+                0
+            ]
 
         def copy(inner: Node, operands: Sequence[Value]) -> Sequence[Value]:
             source = inner if node.primitive is tangent_map_p else node
-            if quantized and inner.is_product:
+            if float8_dtypes and inner.is_product:
                 operands = [
-                    _quantized(builder, node, i, *x, inner.params["dimension_numbers"][0][i])
-                    for i, x in enumerate(zip(operands, quantized, strict=True))
+                    quantized(i, v, dtype, products.contracting_axes(inner)[i])
+                    for i, (v, dtype) in enumerate(zip(operands, float8_dtypes, strict=True))
                 ]
             return builder.copy(inner, operands, site=source.site, note=source.note)
 
@@ -189,14 +173,3 @@ def _expanded(graph: Graph) -> Graph:
         return builder.inline(_expanded(body), inputs, copy)
 
     return transform(graph, visit)
-
-
-def _quantized(
-    builder: Builder, product: Node, operand: int, value: Value, dtype: Any, summed: Sequence[int]
-) -> Value:
-    """One node for the scaling and the cast. It gives the values that the product sees."""
-    note = product.note and product.note._replace(added=True, operand=operand)
-    quantize = Function("quantize", lambda x, summed: [float8.rounded(x, dtype, summed)])
-    return builder.add(
-        quantize, [value], [value.aval_in(dtype)], product.site, note, summed=summed
-    )[0]

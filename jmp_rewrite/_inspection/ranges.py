@@ -3,17 +3,19 @@
 import dataclasses
 import math
 import threading
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jmp_rewrite._inspection.iterations import Iteration, moment
-from jmp_rewrite._inspection.probe import Probed, Rounding, rounded
-from jmp_rewrite._ir.graph import Graph
+from jmp_rewrite._inspection.probe import Probed, Rounding
+from jmp_rewrite._inspection.program import Program
 
+_LOCK = threading.Lock()  # Devices report at once.
 _SHORTEST_ROW = 256  # The device sums up each row, and the host the rows.
 _TINY = np.finfo(np.float32).tiny
 
@@ -21,11 +23,11 @@ _TINY = np.finfo(np.float32).tiny
 class _Statistics(NamedTuple):
     """Squares are relative to the peak, to stay finite."""
 
-    peak: Any
-    nonzero: Any
-    flushed: Any
-    squares: Any
-    error_squares: Any
+    peak: jax.Array
+    nonzero: jax.Array
+    flushed: jax.Array
+    squares: jax.Array
+    error_squares: jax.Array
 
 
 @dataclasses.dataclass
@@ -37,13 +39,14 @@ class Range:
     squares: float = 0.0
     error_squares: float = 0.0
 
-    def add(self, iteration: Iteration, rows: _Statistics) -> None:
-        rows = _Statistics(*(np.asarray(x, float) for x in rows))
-        self.peaks[iteration] = max(self.peaks.get(iteration, 0.0), float(rows.peak.max()))
-        self.nonzero += float(rows.nonzero.sum())
-        self.flushed += float(rows.flushed.sum())
-        self.squares += float((rows.squares * rows.peak**2).sum())
-        self.error_squares += float((rows.error_squares * rows.peak**2).sum())
+    def add(self, indices: Sequence[jax.Array], rows: _Statistics) -> None:
+        iteration, rows = tuple(map(int, indices)), jax.tree.map(np.float64, jax.device_get(rows))
+        with _LOCK:
+            self.peaks[iteration] = max(self.peaks.get(iteration, 0.0), float(rows.peak.max()))
+            self.nonzero += float(rows.nonzero.sum())
+            self.flushed += float(rows.flushed.sum())
+            self.squares += float((rows.squares * rows.peak**2).sum())
+            self.error_squares += float((rows.error_squares * rows.peak**2).sum())
 
     @property
     def max_abs(self) -> float:
@@ -52,19 +55,17 @@ class Range:
     @property
     def iteration(self) -> Iteration:
         """The first in which it overflows, or else the one in which it is largest."""
-        limit = float(jnp.finfo(self.rounding.dtype).max)
         if self.headroom < 1:
-            beyond = (iteration for iteration, peak in self.peaks.items() if peak > limit)
+            beyond = (at for at, peak in self.peaks.items() if peak > self.rounding.limit)
             return min(beyond, key=lambda iteration: moment(self.rounding.scans, iteration))
         return max(self.peaks, key=self.peaks.__getitem__, default=())
 
     @property
     def headroom(self) -> float:
         """The factor by which the values could grow. Below one, they overflow."""
-        room = (
-            float(jnp.finfo(self.rounding.dtype).max) / self.max_abs if self.max_abs else math.inf
-        )
-        return math.inf if self.rounding.saturates else room
+        if self.rounding.saturates or not self.max_abs:
+            return math.inf
+        return self.rounding.limit / self.max_abs
 
     @property
     def underflow(self) -> float:
@@ -86,33 +87,26 @@ class Range:
         return math.sqrt(self.squares / max(self.nonzero, 1))
 
 
-class RangeMeter:
-    def __init__(self, program: Graph) -> None:
-        self._probed = Probed(program, _measure)
+def measure(
+    program: Program, batches: Iterable[Sequence[jax.Array]]
+) -> tuple[list[Range], float | None]:
+    """The ranges over all the batches, and the scale of the program's own `scaled`, if any."""
 
-    def __call__(self, inputs: Sequence[Any]) -> list[Range]:
-        ranges = list(map(Range, self._probed.roundings))
-        lock = threading.Lock()  # Devices report at once.
+    def probe(x: jax.Array, rounding: Rounding, iteration: Sequence[jax.Array]) -> jax.Array:
+        jax.debug.callback(ranges[rounding].add, iteration, _statistics(x, rounding))
+        return x
 
-        def record(index: int, iteration: Iteration, rows: _Statistics) -> None:
-            with lock:
-                ranges[index].add(iteration, rows)
-
-        self._probed(inputs, record=record)
-        return ranges
-
-    @property
-    def loss_scale(self) -> float | None:
-        """The scale of the program's own `scaled` in the last run, if it has one."""
-        return self._probed.loss_scale if self._probed.has_scaled else None
+    probed = Probed(program, probe)
+    ranges = {rounding: Range(rounding) for rounding in probed.roundings}
+    for arguments in batches:
+        probed(arguments)
+    return list(ranges.values()), probed.loss_scale
 
 
-def _measure(x: Any, rounding: Rounding) -> tuple[Any, _Statistics]:
-    """One reduction for all the statistics: each one more is kernels to compile for every value."""
-    half = rounding.dtype
+def _statistics(x: jax.Array, rounding: Rounding) -> _Statistics:
+    """One reduction for them all: each one more is kernels to compile for every value."""
     magnitude = jnp.where(jnp.isfinite(x), jnp.abs(x), 0)  # A mask's -inf is the same in half.
-    limit = jnp.inf if rounding.is_float8 else float(jnp.finfo(half).max)  # float8 is scaled.
-    stored = rounded(jnp.minimum(magnitude, limit), rounding)
+    stored = rounding.apply(jnp.minimum(magnitude, rounding.limit))
     nonzero = magnitude > 0
     elements = _Statistics(
         peak=magnitude,
@@ -123,8 +117,8 @@ def _measure(x: Any, rounding: Rounding) -> tuple[Any, _Statistics]:
     )
     long_enough = (n for n in range(x.ndim) if math.prod(x.shape[n:]) >= _SHORTEST_ROW)
     axes = range(max(long_enough, default=0), x.ndim)
-    zeros = _Statistics(*(np.zeros((), term.dtype) for term in elements))
-    return x, lax.reduce(elements, zeros, _merged, tuple(axes))
+    zeros = jax.tree.map(lambda term: np.zeros((), term.dtype), elements)
+    return lax.reduce(elements, zeros, _merged, tuple(axes))
 
 
 def _merged(a: _Statistics, b: _Statistics) -> _Statistics:

@@ -28,7 +28,7 @@ def keep_out_of_range(trial: Trial, is_at_risk: Callable[[Range], bool], target:
         if not (paths := [path for path in at_risk if path not in trial.policy.keep_float32]):
             break
         trial = trial.keeping(paths)
-        if trial.error() <= target:
+        if trial.error <= target:
             break
     return trial
 
@@ -40,13 +40,14 @@ class Blame:
         self, trial: Trial, simulation: Simulation, tolerable: float, loss_scale: float = 1
     ) -> None:
         """Bisects the ops, but not a group that causes no more than its share of `tolerable`."""
-        self._simulation, self._loss_scale = simulation, loss_scale
+        self.simulation, self._loss_scale = simulation, loss_scale
         self.errors: dict[str, float] = {}
-        paths, worst = list(simulation.flops), [simulation.worst_sample()]
+        paths = list(simulation.flops)
+        worst = max(trial.batches, key=lambda batch: simulation.error(set(paths), 1, [batch]))
         groups = [paths] if paths else []
         while groups:
             group = groups.pop()
-            error = min(simulation.error(set(group), worst, loss_scale=loss_scale), _LARGEST_ERROR)
+            error = min(simulation.error(set(group), loss_scale, [worst]), _LARGEST_ERROR)
             # Independent errors add as squares.
             share = min(tolerable, _LARGEST_ERROR) * math.sqrt(len(group) / len(paths))
             if len(group) > 1 and (error > share or group is paths):
@@ -57,13 +58,12 @@ class Blame:
 
     def cheapest_to_keep(self, target: float) -> Sequence[str]:
         """Few FLOPs' worth of ops, without whose roundings the error is within `target`."""
-        flops = self._simulation.flops
+        flops = self.simulation.flops
         least = min(filter(None, flops.values()), default=1) / 10  # For ops that are no product.
         ranked = sorted(flops, key=lambda path: -(self.errors[path] ** 2) / max(flops[path], least))
 
         def suffices(kept: Collection[str]) -> bool:
-            rounding = flops.keys() - kept
-            return self._simulation.error(rounding, loss_scale=self._loss_scale) <= target
+            return self.simulation.error(flops.keys() - kept, self._loss_scale) <= target
 
         count = bisect.bisect_left(range(len(ranked)), True, key=lambda n: suffices(ranked[:n]))
         kept = set(ranked[:count])

@@ -86,13 +86,6 @@ def walk(graph: Graph, caller: Visit | None = None) -> Iterator[Visit]:
         yield visit
 
 
-def half_flop_fraction(graph: Graph) -> float:
-    found = [visit for visit in walk(graph) if visit.node.is_product]
-    is_half = lambda v: v.is_inexact and v.dtype.itemsize <= 2
-    half = sum(visit.flops for visit in found if all(map(is_half, visit.node.inputs[:2])))
-    return half / max(sum(visit.flops for visit in found), 1)
-
-
 @functools.lru_cache(maxsize=4096)
 def _source(traceback: Any) -> str | None:
     for file, line in _compat.user_frames(traceback):

@@ -96,7 +96,7 @@ def _node(eqn: JaxprEqn, number: int, labelled: bool) -> tuple[Node, int]:
     if labelled and (source := marks.labelled_with(eqn)) and source.site:
         recomputed = recomputed or source.site.recomputed
         node.site = source.site._replace(
-            backward=backward or source.site.backward, recomputed=recomputed
+            backward=backward or source.site.backward, recomputed=recomputed, name_stack=names
         )
         node.note, node.kept = source.note, source.kept
     return node, products

@@ -126,3 +126,9 @@ def test_misuse():
         amp.diagnose(hot, dtype="float32")(X)
     with pytest.raises(TypeError, match="real data"):
         jax.jit(amp.diagnose(hot, dtype="f16"))(X)
+
+
+def test_the_functions_own_casts_round_what_is_measured():
+    f = lambda x: x.astype(jnp.bfloat16).astype(jnp.float32) * 3 @ W
+    operand, *_ = amp.diagnose(f, dtype="f16")(jnp.full((8, 12), 1.003)).values
+    assert (operand.role, operand.max_abs) == ("operand 0", 3)

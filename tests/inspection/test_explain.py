@@ -118,3 +118,9 @@ def test_records_are_plain_and_html_is_escaped():
     report = amp.explain(f, dtype="bf16")(X)
     assert json.loads(json.dumps(report.to_records()))[0]["dtype"] == "bfloat16"
     assert "&lt;script&gt;" in report._repr_html_() and "<script>" not in report._repr_html_()
+
+
+def test_half_inputs_are_widened_where_the_rewrite_is_off():
+    step = jax.grad(amp.autocast(lambda w: lax.mul(w, W).sum(), dtype="bf16", half_inputs=True))
+    with amp.policy_scope("float32"):
+        assert amp.explain(step)(W.astype(jnp.bfloat16)).half_flop_fraction == 0
