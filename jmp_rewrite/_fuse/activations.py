@@ -1,20 +1,22 @@
 """Makes one node of each relu and softmax, which have cheaper derivatives than their parts."""
 
+import dataclasses
 from collections.abc import Sequence, Set
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
+from jmp_rewrite._ir import ops
 from jmp_rewrite._ir.axes import moved_axes
-from jmp_rewrite._ir.graph import Builder, Function, Graph, Node, Value, pruned
+from jmp_rewrite._ir.graph import Builder, Function, Graph, Node, Value, pruned, spliced
 from jmp_rewrite._ir.outcomes import SoftmaxRole
 
 
 def _softmax(
-    x: Any, factor: Any = None, *, axes: tuple[int, ...], shifted: bool, **_: Any
-) -> list[Any]:
+    x: Array, factor: Array | None = None, *, axes: tuple[int, ...], shifted: bool, **_: object
+) -> list[Array]:
     if shifted:
         x = x - lax.stop_gradient(jnp.max(x, axes, keepdims=True, initial=-jnp.inf))
     powers = jnp.exp(x)
@@ -42,13 +44,8 @@ def recognize_call(
     names = [node.name for node in body.nodes if node.name != "transpose"]  # `vmap` adds those.
     if call.call.rule_by_jax and len(inputs) == 1 and not any(node.kept for node in body.nodes):
         if names == ["softmax"]:
-            return builder.inline(
-                body,
-                inputs,
-                lambda n, xs: builder.copy(
-                    n, xs, site=site._replace(op=n.site.op if n.site else n.name)
-                ),
-            )
+            at_the_call = lambda n, xs: builder.copy(n, xs, site=site._replace(op=n.site.op))
+            return builder.inline(body, inputs, at_the_call)
         if [n.name for n in body.nodes] == ["max"] and body.nodes[0].inputs[1].scalar == 0:
             return builder.add(RELU, inputs, [call.outputs[0].aval], site._replace(op="max"))
     return builder.copy(call, inputs, bodies=bodies)
@@ -56,36 +53,20 @@ def recognize_call(
 
 def recognize_softmax(graph: Graph, overridden: Set[str]) -> Graph:
     """Finds `e / sum(e)` with `e = exp(x - max(x))` or `e = exp(x)`."""
-    matches = {
-        node: match
-        for node in graph.nodes
-        if (match := _match_softmax(graph, node))
-        and _is_private(graph, match.nodes)
-        and not any(part.kept or part.name in overridden for part in match.nodes)
-    }
-    if not matches:
-        return graph
-    parts = {part for match in matches.values() for part in match.nodes}
-    new: dict[Value, Value] = {}
-    builder = Builder()
+    new = {}
     for node in graph.nodes:
-        if match := matches.get(node):
-            operand, params = new.get(match.operand, match.operand), match._asdict()
-            del params["operand"], params["nodes"]
-            results = builder.add(
-                SOFTMAX,
-                [operand],
-                [node.outputs[0].aval],
-                node.site,
-                role=SoftmaxRole.UNEXAMINED,
-                **params,
-            )
-        elif node in parts:
+        match = _match_softmax(graph, node)
+        if not match or any(part.kept or part.name in overridden for part in match.nodes):
             continue
-        else:
-            results = builder.copy(node, [new.get(v, v) for v in node.inputs])
-        new.update(zip(node.outputs, results, strict=True))
-    return Graph(graph.inputs, builder.nodes, [new.get(v, v) for v in graph.outputs])
+        if _is_private(graph, match.nodes):
+            params = dict(axes=match.axes, shifted=match.shifted, role=SoftmaxRole.UNEXAMINED)
+            op, operands = ops.OPS["softmax"], [match.operand]
+            new[node] = [Node("softmax", SOFTMAX, params, op, node.site, operands, node.outputs)]
+    return spliced(graph, new) if new else graph
+
+
+def with_role(softmax: Node, role: SoftmaxRole) -> Node:
+    return dataclasses.replace(softmax, params={**softmax.params, "role": role})
 
 
 def ends_a_shared_softmax(graph: Graph, node: Node) -> bool:

@@ -18,9 +18,9 @@ from jmp_rewrite._fuse.layouts import (
 )
 from jmp_rewrite._fuse.masks import Masks
 from jmp_rewrite._fuse.scores import Edit, ScoreReader
-from jmp_rewrite._ir import products
 from jmp_rewrite._ir.graph import Graph, Node, Value
 from jmp_rewrite._kernels.attention.steps import Hide, Opaque, Refused
+from jmp_rewrite._kernels.rows import Rows
 
 
 class NoAttention(Refused):
@@ -41,15 +41,24 @@ class Attention(NamedTuple):
     q: Factored
     k: Factored
     v: Factored
-    scores: Factored  # As the first product returns them.
-    result: Factored
+    layouts: Mapping[Value, Layout]  # Of each node's result.
     edits: list[Edit]  # Of the scores, before the softmax.
-    after: list[tuple[Node, Value]]  # What changes the weights, and its operand that holds them.
+    after: list[Node]  # What changes the weights.
     unrepeated: tuple[Factored, Factored]  # Keys and values, before a repeat for groups of heads.
 
     def without_repeats(self) -> "Attention":
         k, v = self.unrepeated
         return self._replace(k=k, v=v, roles=self.roles.for_operands(self.q.layout, k.layout))
+
+    @property
+    def result(self) -> Factored:
+        (value,) = self.nodes[-1].outputs
+        return Factored(value, self.layouts[value])
+
+    def places(self, axis: Axis) -> dict[Value, Rows]:
+        """In those of the nodes' results that have it as an axis of its own."""
+        found = self.layouts.items()
+        return {v: Rows(layout.index(axis)) for v, layout in found if axis and axis in layout}
 
 
 def match(
@@ -60,102 +69,76 @@ def match(
     sizes = (n for dot in (first, second) for v in dot.inputs for n in v.shape)
     if not all(isinstance(n, int) and n for n in sizes):
         raise Refused("a size is symbolic or zero")
-    factors = Factors()
-    reads = _follow(chain, factors)
-    start, keys = reads[chain[1]], flat(reads[softmax].layout[a] for a in softmax.params["axes"])
-    features = factors.of_axes(first.inputs[0], products.contracting_axes(first)[0])
-    v, result, value_features = _second_product(second, reads[second], keys, factors)
-    k, q = (_operand(first, i, start.layout, features) for i in (0, 1))
-    q, k = (q, k) if factors.of([keys]) <= factors.of(k.layout) else (k, q)
-    batch_and_keys = factors.of(k.layout) - factors.of(features)
-    is_like_v = batch_and_keys == factors.of(v.layout) - factors.of(value_features)
-    if not is_like_v or batch_and_keys - factors.of(q.layout) != factors.of([keys]):
+    factors, nodes = Factors(), chains.with_branches(graph, chain, softmax)
+    layouts = _follow(nodes[:-1], factors)
+    keys = flat(layouts[softmax.outputs[0]][a] for a in softmax.params["axes"])
+    (weights,), (product,) = chain[-2].outputs, first.outputs
+    side = second.inputs.index(weights)
+    *operands, result = _factored(second, side, layouts[weights], factors)
+    v, layouts[result.value] = operands[1 - side], result.layout
+    if not keys or factors.of(layouts[weights]) - factors.of(result.layout) != factors.of((keys,)):
+        raise NoAttention("the second product does not sum over the axis of the softmax")
+    k, q, _ = _factored(first, 2, layouts[product], factors)
+    q, k = (q, k) if factors.of((keys,)) <= factors.of(k.layout) else (k, q)
+    in_q, in_k, in_v, in_scores = map(factors.of, (q.layout, k.layout, v.layout, layouts[product]))
+    if in_k & in_scores != in_v & in_scores or in_k - in_q != factors.of((keys,)):
         raise Refused("its keys and values are not batched alike")
-    fewer_k, fewer_v = _unrepeated(q, k, v, (keys, *features, *value_features), factors)
+    features, value_features = (
+        tuple(f for f in factors.final(*x.layout) if f not in in_scores) for x in (k, v)
+    )
+    fewer_k, fewer_v = _unrepeated(q, k, v, (keys, features, value_features), factors)
 
     # No factor is split from here on.
-    final = lambda x: Factored(x.value, tuple(map(factors.final, x.layout)))
-    q, k, v, start, result = map(final, (q, k, v, start, result))
-    reads = {node: final(operand) for node, operand in reads.items()}
-    axes = factors.final(keys), factors.final(*features), factors.final(*value_features)
-    roles = Roles(tuple(factors.sizes), *axes).for_operands(q.layout, k.layout)
+    final = lambda layout: tuple(map(factors.final, layout))
+    q, k, v, fewer_k, fewer_v = (
+        Factored(x.value, final(x.layout)) for x in (q, k, v, fewer_k, fewer_v)
+    )
+    layouts = {value: final(layout) for value, layout in layouts.items()}
+    roles = Roles(tuple(factors.sizes), *map(factors.final, (keys, features, value_features)))
+    roles = roles.for_operands(q.layout, k.layout)
 
-    nodes, middle = chains.with_branches(graph, chain, softmax), chain.index(softmax)
-    after = [(node, reads[node].value) for node in chain[middle + 1 : -1]]
-    if any(_joins_a_branch(node, weights, nodes) for node, weights in after):
+    middle = chain.index(softmax)
+    if any(_joins_a_branch(node, nodes) for node in chain[middle + 1 : -1]):
         raise Refused("its weights are combined with its scores")
     changes = lambda node: _changes(node, masks) and not precision.is_identity(node, half)
-    after = [(node, weights) for node, weights in after if changes(node)]
+    after = list(filter(changes, chain[middle + 1 : -1]))
+    branches = [node for node in nodes if node not in chain]
+
+    def read(rows: Axis) -> tuple[Roles, list[Edit]]:
+        with_rows = roles._replace(rows=rows).for_operands(q.layout, k.layout)
+        reader, edits = ScoreReader(with_rows, masks, half), []
+        for previous, node in itertools.pairwise(chain[:middle]):
+            if _joins_a_branch(node, nodes):
+                edits.append(Edit(Opaque(node.name, scores.may_hide([*branches, node], nodes))))
+            elif changes(node):
+                edits += reader.edits_of(node, previous.outputs[0], layouts[previous.outputs[0]])
+        return with_rows, edits
 
     # Rows and groups of heads are both the queries' alone. Only a mask or a size tells them apart.
-    rows: list[Axis] = [(factor,) for factor in reversed(roles.groups)] or [()]
-    candidates = (roles._replace(rows=axis).for_operands(q.layout, k.layout) for axis in rows)
-    links = [n for n in chain[1:middle] if changes(n) or _joins_a_branch(n, reads[n].value, nodes)]
-    readings = ((r, _edits(links, reads, nodes, ScoreReader(r, masks, half))) for r in candidates)
-    roles, edits = max(readings, key=lambda reading: _likeness_to_rows(*reading))
-    unrepeated = final(fewer_k), final(fewer_v)
-    return Attention(nodes, softmax, roles, q, k, v, start, result, edits, after, unrepeated)
+    candidates: list[Axis] = [(factor,) for factor in reversed(roles.groups)] or [()]
+    roles, edits = max(map(read, candidates), key=lambda found: _likeness_to_rows(*found))
+    return Attention(nodes, softmax, roles, q, k, v, layouts, edits, after, (fewer_k, fewer_v))
 
 
-def _edits(
-    links: Sequence[Node],
-    reads: Mapping[Node, Factored],
-    nodes: Sequence[Node],
-    reader: ScoreReader,
-) -> list[Edit]:
-    """Of the chain's links before the softmax. `nodes` also holds their branches."""
-    edits, branches = [], [node for node in nodes[1:] if node not in reads]
-    for node in links:
-        if _joins_a_branch(node, reads[node].value, nodes):
-            edits.append(Edit(Opaque(node.name, scores.may_hide([*branches, node], nodes))))
-        else:
-            edits += reader.edits_of(node, *reads[node])
-    return edits
-
-
-def _follow(chain: Sequence[Node], factors: Factors) -> dict[Node, Factored]:
-    """For each node after the first, the operand that the chain comes in by."""
-    scores, reads = chain[0].outputs[0], {}
-    layout = factors.of_axes(scores, range(len(scores.shape)))
-    for previous, node in itertools.pairwise(chain):
-        value = next(v for v in node.inputs if v.node is previous)
-        reads[node] = Factored(value, layout)
-        if node is chain[-1]:
-            break
-        if (moved := factors.through(node, node.inputs.index(value), layout)) is not None:
-            layout = moved
-        elif len(node.outputs) > 1 or node.outputs[0].shape != value.shape:
+def _follow(nodes: Sequence[Node], factors: Factors) -> dict[Value, Layout]:
+    """The layout of each one's result. The first is the product."""
+    (product,) = nodes[0].outputs
+    layouts = {product: tuple(map(factors.new, product.shape))}
+    for node in nodes[1:]:
+        position, operand = next((i, v) for i, v in enumerate(node.inputs) if v in layouts)
+        result, found = node.outputs[0], None
+        if rearranges(node) or (only_multiplies(node) and result.size == operand.size):
+            found = factors.follow(node, position, layouts[operand])
+        if not found and (len(node.outputs) > 1 or result.shape != operand.shape):
             raise Refused(f"{node.name} joins or splits its scores")
-    return reads
+        layouts[result] = found[-1] if found else layouts[operand]
+    return layouts
 
 
-def _second_product(
-    dot: Node, weights: Factored, keys: Axis, factors: Factors
-) -> tuple[Factored, Factored, Layout]:
-    """The values, the result, and the axes of the values' features."""
-    side = dot.inputs.index(weights.value)
-    summed, batch, free = (
-        tuple(weights.layout[a] for a in axes)
-        for axes in (
-            products.contracting_axes(dot)[side],
-            products.batch_axes(dot)[side],
-            products.free_axes(dot, side),
-        )
-    )
-    if not keys or factors.of(summed) != factors.of([keys]):
-        raise NoAttention("the second product does not sum over the axis of the softmax")
-    features = factors.of_axes(dot.inputs[1 - side], products.free_axes(dot, 1 - side))
-    result = batch + (free + features if side == 0 else features + free)
-    return _operand(dot, 1 - side, result, summed), Factored(dot.outputs[0], result), features
-
-
-def _operand(dot: Node, operand: int, result: Layout, contracted: Layout) -> Factored:
-    batch, free = products.batch_axes(dot)[operand], products.free_axes(dot, operand)
-    start = len(batch) + (len(products.free_axes(dot, 0)) if operand else 0)
-    axes = dict(zip(products.contracting_axes(dot)[operand], contracted, strict=True))
-    axes.update(zip(batch, result, strict=False))
-    axes.update(zip(free, result[start:], strict=False))
-    return Factored(dot.inputs[operand], tuple(axes[a] for a in sorted(axes)))
+def _factored(dot: Node, position: int, layout: Layout, factors: Factors) -> list[Factored]:
+    """A product's operands and result, from the layout of one of them."""
+    layouts = factors.follow(dot, position, layout) or []
+    return list(map(Factored, [*dot.inputs, *dot.outputs], layouts))
 
 
 def _unrepeated(
@@ -176,15 +159,16 @@ def _repeated_from(operand: Factored, factors: Factors) -> list[Factored]:
     """It, and each smaller array that it repeats."""
     found = [operand]
     while (node := operand.value.node) and not node.kept:
-        if (layout := factors.before(node, operand.layout)) is None:
+        is_a_move = rearranges(node) or node.name == "broadcast_in_dim"
+        if not is_a_move or not (layouts := factors.follow(node, 1, operand.layout)):
             break
-        operand = Factored(node.inputs[0], layout)
+        operand = Factored(node.inputs[0], layouts[0])
         found += [operand] if operand.value.size < found[-1].value.size else []
     return found
 
 
-def _joins_a_branch(node: Node, operand: Value, nodes: Sequence[Node]) -> bool:
-    return any(v is not operand and v.node in nodes for v in node.inputs)
+def _joins_a_branch(node: Node, nodes: Sequence[Node]) -> bool:
+    return len({v for v in node.inputs if v.node in nodes}) > 1
 
 
 def _changes(node: Node, masks: Masks) -> bool:

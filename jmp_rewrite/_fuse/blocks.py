@@ -5,28 +5,39 @@ The blocks are one call, which alike layers share, so that they are planned and 
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jmp_rewrite import _compat, _cost
 from jmp_rewrite._compat import Branch, Call, Kind, NewBody
-from jmp_rewrite._fuse import dropout, precision, regions, scores, sharing, skipping, tiles
+from jmp_rewrite._fuse import (
+    activations,
+    dropout,
+    precision,
+    regions,
+    scores,
+    sites,
+    skipping,
+    tiles,
+)
 from jmp_rewrite._fuse.attention import Attention
 from jmp_rewrite._fuse.layouts import flat
 from jmp_rewrite._fuse.masks import Masks
 from jmp_rewrite._fuse.options import Options
+from jmp_rewrite._fuse.regions import Places, Region
 from jmp_rewrite._fuse.skipping import Skip
-from jmp_rewrite._fuse.splitting import Splitter
-from jmp_rewrite._ir import build, ops
-from jmp_rewrite._ir.graph import Builder, Graph, Node, Site, Value, pruned
-from jmp_rewrite._ir.outcomes import Outcome, Pattern, Route
+from jmp_rewrite._ir import build, marks, ops
+from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, pruned, replacing
+from jmp_rewrite._ir.outcomes import Outcome, Pattern, Route, SoftmaxRole
 from jmp_rewrite._kernels.attention import usual_promotion
 from jmp_rewrite._kernels.attention.guard import RowGuard
 from jmp_rewrite._kernels.attention.steps import Refused, key_limits
+from jmp_rewrite._kernels.rows import Rows
 
 _MOST_BLOCKS = 8  # Each is compiled. Eight causal ones do 56% of the work, and sixteen 53%.
 _MOST_TILED_BLOCKS = 4  # Each of those is a loop.
@@ -44,7 +55,7 @@ def nodes_for(
     attention: Attention,
     options: Options,
     masks: Masks,
-    shared: sharing.Shared,
+    shared: dict[Hashable, tuple[Call, list[Graph]]],
     why: str,
 ) -> list[Node]:
     """`why` no kernel takes it. Raises `Refused` with that too, if blocks gain nothing."""
@@ -52,40 +63,54 @@ def nodes_for(
     rows, keys = roles.size(roles.rows), roles.size(roles.keys)
     if rows <= _cost.block_rows() and not is_named:
         raise Refused(why)
-    if not (region := regions.of_attention(graph, attention)):
-        raise Refused(_joined(why, "its rows or keys cannot be sliced into blocks"))
     try:
         skip = skipping.skip_of(attention, masks)
     except Refused as refusal:
         if not is_named:
             raise Refused(_joined(why, f"blocks: {refusal}")) from None
         skip, why = Skip(), str(refusal)
-    is_tiled = regions.float32_bytes(region.product) > (options.tile_bytes or math.inf)
+    is_tiled = regions.float32_bytes(attention.nodes[0]) > (options.tile_bytes or math.inf)
     blocks = _blocks(skip, rows, keys, _MOST_TILED_BLOCKS if is_tiled else _MOST_BLOCKS, is_named)
     work = sum(len(block.rows) * len(block.keys) for block in blocks) / (rows * keys)
     if work > _MOST_WORK and not is_named:
         raise Refused(_joined(why, "blocks: its mask hides too few keys"))
     reason = _joined(why, f"in {len(blocks)} blocks of rows, which read {work:.0%} of the keys")
     outcome = Outcome(Pattern.ATTENTION, Route.TILES if is_tiled else Route.BLOCKS, reason)
+    if not (region := _region(attention, outcome)):
+        raise Refused(_joined(why, "its rows or keys cannot be sliced into blocks"))
     has_dropout = dropout.follows(graph, attention.softmax, options)
-
-    def make_body(site: Site) -> tuple[Graph, Call]:
-        body = _BlocksBuilder(attention, Splitter(region, outcome, options.half), skip).graph(
-            blocks
-        )
+    guarding = skip.guard, skip.sources, tuple(v.aval for v in skip.operands)
+    key = region.structure(), outcome, blocks, roles, guarding, has_dropout
+    if key not in shared or marks.labelling.value:  # A report gives each its own source line.
+        body = _BlocksBuilder(attention, region, skip, outcome, options.half).graph(blocks)
         body = dropout.merge(body, options, lambda _: has_dropout)
-        body = (
-            tiles.tile(body, options.tile_bytes or 0, options.half, outcome) if is_tiled else body
+        if is_tiled:
+            body = tiles.tile(body, options.tile_bytes or 0, options.half, outcome)
+        shared[key] = (
+            Call(Kind.REGION, [Branch(None, range(len(body.inputs)))], _as_a_jit()),
+            [body],
         )
-        call = Call(Kind.REGION, [Branch(None, range(len(body.inputs)))], _as_a_jit())
-        return sharing.relative(body, site), call
+    return region.as_a_call("jit", *shared[key], *skip.operands)
 
-    site, guarded = sharing.common_site(attention.nodes), tuple(v.aval for v in skip.operands)
-    settings = outcome, blocks, roles, skip.guard, skip.sources, guarded, has_dropout
-    body, call = shared.get(region, site, settings, make_body)
-    operands = [*(v for v, _ in region.inputs), *skip.operands]
-    node = Node("jit", None, {}, ops.UNKNOWN, site, operands, region.outputs, call, [body])
-    return [*region.positions, node]
+
+def _region(attention: Attention, outcome: Outcome) -> Region | None:
+    """`None` unless its rows and its keys are each one whole axis that is not sharded."""
+    nodes, softmax = attention.nodes, attention.softmax
+    rows, keys = map(attention.places, (attention.roles.rows, attention.roles.keys))
+
+    def can_split(node: Node, known: Places) -> bool:
+        found, values = regions.places(node, known), [*node.inputs, *node.outputs]
+        return node.movable and found is not None and all(map(_can_slice, values, found))
+
+    if not all(can_split(n, rows) and (n is softmax or can_split(n, keys)) for n in nodes):
+        return None
+    nodes = [activations.with_role(n, SoftmaxRole.ATTENTION) if n is softmax else n for n in nodes]
+    region = regions.extract(nodes, nodes[-1].outputs, rows, keys, sites.common(nodes), outcome)
+    return region if all(_can_slice(v, region.rows.get(v)) for v in region.body.inputs) else None
+
+
+def _can_slice(value: Value, place: Rows | None) -> bool:
+    return not place or (place.fill_the_axis and not value.aval.sharding.spec[place.axis])
 
 
 def _joined(*reasons: str) -> str:
@@ -107,10 +132,14 @@ def _blocks(skip: Skip, rows: int, keys: int, most: int, is_named: bool) -> tupl
 
 
 class _BlocksBuilder:
-    def __init__(self, attention: Attention, splitter: Splitter, skip: Skip) -> None:
-        self.attention, self.splitter, self.skip = attention, splitter, skip
-        self.builder, self.region = Builder(), splitter.region
-        self.inputs = [Value(precision.wide(v)) for v, _ in self.region.inputs]
+    def __init__(
+        self, attention: Attention, region: Region, skip: Skip, outcome: Outcome, half: np.dtype
+    ) -> None:
+        self.attention, self.region, self.skip = attention, region, skip
+        self.outcome, self.half = outcome, half
+        self.builder, self.site = Builder(), region.body.nodes[-1].site
+        self.inputs = [Value(precision.wide(v)) for v in region.operands]
+        self.length = attention.roles.size(attention.roles.rows)
 
     def graph(self, blocks: Sequence[_RowBlock]) -> Graph:
         guard, guarded = self.skip.guard, [Value(precision.wide(v)) for v in self.skip.operands]
@@ -125,17 +154,29 @@ class _BlocksBuilder:
             out = self._traced(jnp.where, fails, self._whole_if(fails), out)
         return pruned(Graph([*self.inputs, *guarded], self.builder.nodes, [out]))
 
-    def _block(self, rows: range, keys: range, weight: float | None = None) -> Value:
-        body = self.splitter.body(len(rows), keys, weight)
-        return self.splitter.block(self.builder, body, self.inputs, rows)
+    def _body(self, rows: int, keys: range | None = None, weight: float = 0) -> Graph:
+        """A `weight` other than zero takes the place of the softmax."""
+        body = precision.widened(self.region.resized(rows, keys), self.half)
+        even = functools.partial(jnp.full_like, fill_value=weight)
+        softmaxes = (node for node in body.nodes if weight and node.weighs_values)
+        fill = lambda builder, node, xs: [build.add_traced(builder, even, xs, node.site)]
+        return pruned(replacing(body, softmaxes, fill))
+
+    def _block(self, rows: range, keys: range, weight: float = 0) -> Value:
+        operands = [
+            regions.sliced(self.builder, whole, self.region.rows.get(v), rows, self.site)
+            for whole, v in zip(self.inputs, self.region.body.inputs, strict=True)
+        ]
+        return self.builder.inline(self._body(len(rows), keys, weight), operands)[0]
 
     def _with_even_weights(
         self, blocks: Sequence[_RowBlock], parts: Sequence[Value], count: int
     ) -> Value:
         """The result for rows that weigh all keys alike. Only the ops after the softmax run."""
-        whole = self.splitter.body(self.region.length, weight=1 / count)
-        pairs = zip(whole.inputs, self.region.inputs, strict=True)
-        if not any(rows and whole.readers[v] for v, (_, rows) in pairs):  # They are all the same.
+        whole = self._body(self.length, weight=1 / count)
+        pairs = zip(whole.inputs, self.region.body.inputs, strict=True)
+        if not any(whole.readers[new] for new, v in pairs if v in self.region.rows):
+            # Then all rows are the same.
             return self._block(range(1), range(count), 1 / count)
         totals = []
         for (rows, keys), near in zip(blocks, parts, strict=True):
@@ -146,17 +187,12 @@ class _BlocksBuilder:
         return self._concatenated(totals)
 
     def _whole_if(self, needed: Value) -> Value:
-        tile_bytes = max(1, regions.float32_bytes(self.region.product) // _FALLBACK_TILES)
-        whole = self.splitter.body(self.region.length)
-        body = tiles.tile(whole, tile_bytes, self.splitter.half, self.splitter.outcome)
-        avals, branch = [body.outputs[0].aval], Branch(None, range(1, len(self.inputs) + 1))
-        call = Call(Kind.REGION, [branch], _only_if)
-        site = self.region.nodes[-1].site
-        assert site is not None
-        node = Node(
-            "cond", None, {}, ops.UNKNOWN, sharing.empty_site(site), call=call, bodies=[body]
-        )
-        return self.builder.append(node, [needed, *self.inputs], avals)[0]
+        assert self.site is not None
+        tile_bytes = max(1, regions.float32_bytes(self.attention.nodes[0]) // _FALLBACK_TILES)
+        body = tiles.tile(self._body(self.length), tile_bytes, self.half, self.outcome)
+        call = Call(Kind.REGION, [Branch(None, range(1, len(self.inputs) + 1))], _only_if)
+        node = Node("cond", None, {}, ops.UNKNOWN, sites.empty(self.site), call=call, bodies=[body])
+        return self.builder.append(node, [needed, *self.inputs], [body.outputs[0].aval])[0]
 
     def _empty_rows(self, guard: RowGuard, *operands: Array) -> Array:
         """In the result's layout."""
@@ -169,12 +205,12 @@ class _BlocksBuilder:
         return scores.arrays(self.skip.sources, operands, self.attention.roles)
 
     def _concatenated(self, parts: Sequence[Value]) -> Value:
-        axis = self.region.rows[self.region.outputs[0]].axis
+        axis = self.region.rows[self.region.body.outputs[0]].axis
         return self._traced(lambda *xs: lax.concatenate(xs, axis), *parts)
 
     def _traced(self, fun: Callable[..., Array], *operands: Value) -> Value:
         with usual_promotion():
-            return build.add_traced(self.builder, fun, operands, self.region.nodes[-1].site)
+            return build.add_traced(self.builder, fun, operands, self.site)
 
 
 def _rescaled_sum(share: float, near: Array, *far: Array) -> Array:

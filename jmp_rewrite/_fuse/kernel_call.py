@@ -43,7 +43,7 @@ class _Arrangement(NamedTuple):
 def node_for(attention: Attention, options: Options) -> Node:
     """Raises `Refused` if no kernel that the policy allows takes it."""
     if attention.after:
-        raise Refused(f"its weights pass through {attention.after[0][0].name}, as under dropout")
+        raise Refused(f"its weights pass through {attention.after[0].name}, as under dropout")
     formula, sources, rest = scores.joined(attention.edits)
     spec, result = Spec(formula, options.attention, options.device), attention.result.value
     for found in (attention.without_repeats(), attention):

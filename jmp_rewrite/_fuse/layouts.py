@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jmp_rewrite._fuse.conditions import Index
-from jmp_rewrite._ir import products
-from jmp_rewrite._ir.graph import Node, Value
+from jmp_rewrite._ir import axes, products
+from jmp_rewrite._ir.graph import Node
 
 Axis = tuple[int, ...]  # Its factors, from major to minor. An axis of size one has none.
 Layout = tuple[Axis, ...]
@@ -24,8 +24,14 @@ def contracts(node: Node) -> bool:
     return node.holds_products and not only_multiplies(node)
 
 
-def flat(axes: Iterable[Axis]) -> Axis:
-    return tuple(factor for axis in axes for factor in axis)
+def rearranges(node: Node) -> bool:
+    """Whether it has each element of its operand once, in another shape or order."""
+    moves = axes.is_a_reshape(node) or node.name in ("transpose", "squeeze", "broadcast_in_dim")
+    return moves and node.inputs[0].size == node.outputs[0].size
+
+
+def flat(layout: Iterable[Axis]) -> Axis:
+    return tuple(factor for axis in layout for factor in axis)
 
 
 class Factors:
@@ -41,70 +47,54 @@ class Factors:
         self.sizes.append(size)
         return (len(self.sizes) - 1,)
 
-    def of_axes(self, value: Value, axes: Iterable[int]) -> Layout:
-        """A new factor for each."""
-        return tuple(self.new(value.shape[a]) for a in axes)
-
-    def of(self, axes: Iterable[Axis]) -> set[int]:
-        return set(self.final(*axes))
+    def of(self, layout: Layout) -> set[int]:
+        return set(self.final(*layout))
 
     def size(self, axis: Axis) -> int:
         return math.prod(self.sizes[factor] for factor in axis)
 
-    def final(self, *axes: Axis) -> Axis:
+    def final(self, *layout: Axis) -> Axis:
         """The factors of these axes, after every split so far."""
         return tuple(
             part
-            for f in flat(axes)
+            for f in flat(layout)
             for part in (self.final(self._parts[f]) if f in self._parts else (f,))
         )
 
-    def through(self, node: Node, operand: int, layout: Layout) -> Layout | None:
-        """The layout of a node's result, or `None` if the node does not just move the operand."""
-        if node.name == "transpose":
-            return tuple(layout[a] for a in node.params["permutation"])
-        if only_multiplies(node) and not products.free_axes(node, 1 - operand):
-            order = (*products.batch_axes(node)[operand], *products.free_axes(node, operand))
-            return tuple(layout[a] for a in order)
-        return self._reshaped(layout, node.outputs[0].shape) if _reshapes(node) else None
+    def follow(self, node: Node, position: int, layout: Layout) -> list[Layout] | None:
+        """The layouts of a product's or a layout op's operands and result, from one of them.
 
-    def before(self, node: Node, layout: Layout) -> Layout | None:
-        """The layout of a node's operand, if the node only moves or repeats that."""
-        if node.name == "transpose":
-            return tuple(layout[node.params["permutation"].index(a)] for a in range(len(layout)))
-        if node.name == "broadcast_in_dim":
-            dims = zip(node.params["broadcast_dimensions"], node.inputs[0].shape, strict=True)
-            return tuple(layout[a] if size > 1 else () for a, size in dims)
-        return self._reshaped(layout, node.inputs[0].shape) if _reshapes(node) else None
+        An axis which that one lacks gets a new factor. `None` if a reshape cuts across factors.
+        """
+        shapes = [v.shape for v in (*node.inputs, *node.outputs)]
+        if axes.is_a_reshape(node):
+            if (other := self._reshaped(layout, shapes[1 - position])) is None:
+                return None
+            return [other, layout] if position else [layout, other]
+        found: list[list[Axis]] = [[()] * len(shape) for shape in shapes]
+        for shared in axes.shared_axes(node):
+            places = [(i, a) for i, a in enumerate(shared) if a is not None]
+            (i, a), given = places[0], shared[position]
+            axis = self.new(shapes[i][a]) if given is None else layout[given]
+            for i, a in places:
+                found[i][a] = axis
+        return list(map(tuple, found))
 
     def _reshaped(self, layout: Layout, shape: Sequence[int]) -> Layout | None:
-        pending, axes = list(self.final(*layout)), []
+        pending, found = list(self.final(*layout)), []
         for size in shape:
             axis: Axis = ()
             while (rest := size // self.size(axis)) > 1:
                 factor = pending.pop(0)
                 if self.sizes[factor] > rest and self.sizes[factor] % rest == 0:
-                    parts = self._parts[factor] = self.new(rest) + self.new(
-                        self.sizes[factor] // rest
-                    )
-                    pending[:0] = parts
+                    self._parts[factor] = self.new(rest) + self.new(self.sizes[factor] // rest)
+                    pending[:0] = self._parts[factor]
                 elif rest % self.sizes[factor] == 0:
                     axis += (factor,)
                 else:
                     return None
-            axes.append(axis)
-        return tuple(axes)
-
-
-def rearranges(node: Node) -> bool:
-    return node.name == "transpose" or _reshapes(node)
-
-
-def _reshapes(node: Node) -> bool:
-    if node.name == "reshape":
-        return node.params["dimensions"] is None
-    same_size = node.name == "broadcast_in_dim" and node.inputs[0].size == node.outputs[0].size
-    return same_size or node.name == "squeeze"
+            found.append(axis)
+        return tuple(found)
 
 
 class Roles(NamedTuple):

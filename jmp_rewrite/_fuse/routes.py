@@ -1,14 +1,15 @@
 """Gives each attention to a kernel or to blocks, or notes in its first product's site why not."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
-from jmp_rewrite._fuse import attention, blocks, chains, kernel_call, precision, sharing
+from jmp_rewrite._compat import Call
+from jmp_rewrite._fuse import activations, attention, blocks, chains, kernel_call, precision
 from jmp_rewrite._fuse.attention import NoAttention
 from jmp_rewrite._fuse.masks import Masks
 from jmp_rewrite._fuse.options import Options
 from jmp_rewrite._ir import products
-from jmp_rewrite._ir.graph import Graph, Node, pruned, subgraph
+from jmp_rewrite._ir.graph import Graph, Node, spliced
 from jmp_rewrite._ir.outcomes import Outcome, Pattern, Route, SoftmaxRole
 from jmp_rewrite._kernels.attention.steps import Refused
 
@@ -24,7 +25,7 @@ class _ReadElsewhere(Refused):
 def fuse_attention(graph: Graph, options: Options, masks: Masks) -> Graph:
     replaced: dict[Node, list[Node]] = {}
     noted: dict[Node, list[Node]] = {}
-    shared = sharing.Shared()
+    shared: dict[Hashable, tuple[Call, list[Graph]]] = {}
     for softmax in chains.unexamined_softmaxes(graph):
         chain = chains.through(graph, softmax)
         if not chain or (softmax.name != "softmax" and not _is_taken_apart(chain, softmax)):
@@ -32,14 +33,10 @@ def fuse_attention(graph: Graph, options: Options, masks: Masks) -> Graph:
         try:
             if chain[-1] in replaced:
                 raise Refused("its second product is another attention's too")
-            *before, node = _replacement(graph, chain, softmax, options, masks, shared)
-            replaced[chain[-1]] = [*before, *precision.between_casts(node)]
+            replaced[chain[-1]] = _replacement(graph, chain, softmax, options, masks, shared)
         except Refused as refusal:
             noted |= _as_written(chain, softmax, refusal, options)
-    if not (new := noted | replaced):
-        return graph
-    nodes = [made for node in graph.nodes for made in new.get(node, [node])]
-    return pruned(subgraph(graph.inputs, nodes, graph.outputs))
+    return spliced(graph, noted | replaced) if noted or replaced else graph
 
 
 def _is_taken_apart(chain: Sequence[Node], softmax: Node) -> bool:
@@ -59,7 +56,7 @@ def _replacement(
     softmax: Node,
     options: Options,
     masks: Masks,
-    shared: sharing.Shared,
+    shared: dict[Hashable, tuple[Call, list[Graph]]],
 ) -> list[Node]:
     """The nodes that take the second product's place."""
     if _is_taken_apart(chain, softmax):
@@ -76,7 +73,7 @@ def _replacement(
     if options.attention == "blocks":
         return blocks.nodes_for(graph, found, options, masks, shared, "")
     try:
-        return [kernel_call.node_for(found, options)]
+        return precision.between_casts(kernel_call.node_for(found, options))
     except Refused as refusal:
         return blocks.nodes_for(graph, found, options, masks, shared, str(refusal))
 
@@ -122,5 +119,5 @@ def _as_written(
         may_round = all(precision.may_fuse(v, options.half) for v in chain[-1].inputs if v.is_half)
         is_exact &= may_round and softmax.outputs[0].is_float32
         role = SoftmaxRole.ATTENTION if is_exact else SoftmaxRole.PLAIN
-        noted[softmax] = [dataclasses.replace(softmax, params={**softmax.params, "role": role})]
+        noted[softmax] = [activations.with_role(softmax, role)]
     return noted

@@ -23,7 +23,8 @@ class Skip(NamedTuple):
 
 def skip_of(attention: Attention, masks: Masks) -> Skip:
     """Raises `Refused` unless the keys outside some bounds are shown to have no weight."""
-    for node, weights in attention.after:
+    for node in attention.after:
+        weights = next(v for v in node.inputs if v in attention.layouts)
         keeps_zeros = only_multiplies(node) or (node.is_cast and node.outputs[0].is_inexact)
         if not keeps_zeros and not dropout.is_linear(node, weights, masks.scalar):
             raise Refused(f"{node.name} may give weight to a hidden key")

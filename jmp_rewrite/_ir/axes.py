@@ -1,4 +1,4 @@
-"""Where an op's axes go, and those along which it treats each slice alike."""
+"""The one table of where an op's axes go."""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +24,8 @@ _DROPS = {
 }
 
 
-def parallel_axes(node: Node, elementwise: bool = False) -> list[Shared]:
+def shared_axes(node: Node, elementwise: bool = False) -> list[Shared]:
+    """Those along which an op treats each slice alike. It sums over one that its result lacks."""
     if not node.outputs:
         return []
     values, params, shape = [*node.inputs, *node.outputs], node.params, node.outputs[0].shape
@@ -39,11 +40,18 @@ def parallel_axes(node: Node, elementwise: bool = False) -> list[Shared]:
         return [(a,) * len(values) for a in range(len(shape)) if a not in mixed]
     if node.name in _DROPS:
         kept = (a for a in range(len(values[0].shape)) if a not in params[_DROPS[node.name]])
-        return [(a, n) for n, a in enumerate(kept)]
+        summed = params["axes"] if node.name == "reduce_sum" else ()
+        return [*((a, n) for n, a in enumerate(kept)), *((a, None) for a in summed)]
     match node.name:
         case "dequantize":
             others = (a for a in range(len(shape)) if a != params["axis"] % len(shape))
             return [(a, a if values[1].shape[a] == shape[a] else None, a) for a in others]
+        case "reshape" if is_a_reshape(node):  # Those that it neither splits nor merges.
+            old, new = (
+                {(math.prod(v.shape[:a]), size): a for a, size in enumerate(v.shape)}
+                for v in values
+            )
+            return [(old[place], new[place]) for place in old if place in new]
         case "transpose":
             return [(a, n) for n, a in enumerate(params["permutation"])]
         case "broadcast_in_dim":
@@ -53,10 +61,11 @@ def parallel_axes(node: Node, elementwise: bool = False) -> list[Shared]:
         case "slice":
             return [(a, a) for a, size in enumerate(shape) if size == values[0].shape[a]]
         case "dot_general":
-            found: list[Any] = list(zip(*products.batch_axes(node), strict=True))
+            found: list[Shared] = list(zip(*products.batch_axes(node), strict=True))
             found += [(a, None) for a in products.free_axes(node, 0)]
             found += [(None, a) for a in products.free_axes(node, 1)]
-            return [(*operands, n) for n, operands in enumerate(found)]
+            pairs = zip(*products.contracting_axes(node), strict=True)
+            return [(*pair, n) for n, pair in enumerate(found)] + [(a, b, None) for a, b in pairs]
         case "gather":
             dims = params["dimension_numbers"]
             tables = dict(
@@ -67,37 +76,24 @@ def parallel_axes(node: Node, elementwise: bool = False) -> list[Shared]:
     return []
 
 
-def kept_by_a_reshape(node: Node) -> list[Shared]:
-    """The axes that a reshape neither splits nor merges."""
-    if node.name != "reshape" or node.params["dimensions"] is not None:
-        return []
-    places = lambda shape: {(math.prod(shape[:a]), size): a for a, size in enumerate(shape)}
-    old, new = places(node.inputs[0].shape), places(node.outputs[0].shape)
-    return [(old[place], new[place]) for place in old if place in new]
+def is_a_reshape(node: Node) -> bool:
+    """One with `dimensions` also transposes."""
+    return node.name == "reshape" and node.params["dimensions"] is None
 
 
 def moved_axes(node: Node) -> Sequence[int | None] | None:
-    """Where each axis of a layout op's operand goes."""
-    if not node.inputs or not node.outputs:
+    """Where a layout op puts each axis of its operand. One of size one may have no place."""
+    if node.name == "slice" and all(stride == 1 for stride in node.params["strides"] or ()):
+        return [a if size != 1 else None for a, size in enumerate(node.outputs[0].shape)]
+    if node.name not in ("broadcast_in_dim", "transpose", "reshape", "squeeze"):
         return None
-    old, new = node.inputs[0].shape, node.outputs[0].shape
-    match node.name:
-        case "broadcast_in_dim":
-            dims = node.params["broadcast_dimensions"]
-            return [n if size != 1 else None for n, size in zip(dims, old, strict=True)]
-        case "transpose":
-            return list(map(node.params["permutation"].index, range(len(old))))
-        case "slice" if not any(stride != 1 for stride in node.params["strides"] or ()):
-            return [a if size != 1 else None for a, size in enumerate(new)]
-        case "reshape" | "squeeze" if [n for n in old if n != 1] == [n for n in new if n != 1]:
-            if node.name == "squeeze" or node.params["dimensions"] is None:
-                long = iter(a for a, size in enumerate(new) if size != 1)
-                return [next(long) if size != 1 else None for size in old]
-    return None
+    shape, places = node.inputs[0].shape, {shared[0]: shared[1] for shared in shared_axes(node)}
+    is_moved = all(a in places or size == 1 for a, size in enumerate(shape))
+    return [places.get(a) for a in range(len(shape))] if is_moved else None
 
 
 def params_for(node: Node, shape: tuple[int, ...]) -> dict[str, Any]:
-    """A node's parameters, for a result that is shorter along a parallel axis."""
+    """A node's parameters, for a result that is shorter along a shared axis."""
     params = dict(node.params)
     if node.name == "slice":
         ends = zip(params["limit_indices"], node.outputs[0].shape, shape, strict=True)

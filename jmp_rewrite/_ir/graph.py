@@ -398,8 +398,12 @@ def pruned(graph: Graph) -> Graph:
     return Graph(graph.inputs, live(graph.nodes, graph.outputs), graph.outputs)
 
 
-def reordered(graph: Graph, nodes: Sequence[Node]) -> Graph:
-    """A copy with these nodes, each moved down only as far as its operands require."""
+def spliced(graph: Graph, new: Mapping[Node, Sequence[Node]]) -> Graph:
+    """A pruned copy with these nodes in the place of each key. They make the old values again.
+
+    A node is moved down only as far as its operands require.
+    """
+    nodes = [part for node in graph.nodes for part in new.get(node, [node])]
     made = {v for node in nodes for v in node.outputs}
     waiting: dict[Value, list[Node]] = defaultdict(list)
     order, pending = [], list(reversed(nodes))
@@ -411,7 +415,7 @@ def reordered(graph: Graph, nodes: Sequence[Node]) -> Graph:
         order.append(node)
         made.difference_update(node.outputs)
         pending += reversed([later for v in node.outputs for later in waiting.pop(v, ())])
-    return subgraph(graph.inputs, order, graph.outputs)
+    return pruned(subgraph(graph.inputs, order, graph.outputs))
 
 
 def dependents(nodes: Sequence[Node], sources: Iterable[Value]) -> set[Value]:

@@ -92,7 +92,7 @@ def _part(
     def part(value: Value, axis: int) -> Value:
         node = value.node
         is_plain = node and len(node.outputs) == 1 and node.inputs and not expansions.selects(node)
-        found = axes.parallel_axes(node) + axes.kept_by_a_reshape(node) if is_plain and node else []
+        found = axes.shared_axes(node) if is_plain and node else []
         shared = next(
             (s for s in found if s[-1] == axis and any(a is not None for a in s[:-1])), None
         )
