@@ -14,13 +14,13 @@ To add an architecture or a model, add a row. The sources of the dtypes are thes
 
 import contextlib
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.backend import get_default_device
 
 
 class Gpu(NamedTuple):
@@ -59,11 +59,12 @@ GPUS = {
 }
 _CPU_INFO = Path("/proc/cpuinfo")
 # A row holds from its version up to the next row, so newer hardware gets the last answer.
-_NVIDIA = [
+_Dtypes = list[tuple[tuple[int, ...], str | None]]
+_NVIDIA: _Dtypes = [
     ((7, 0), "float16"),  # Volta, Turing
     ((8, 0), "bfloat16"),  # Ampere and later
 ]
-_AMD = [
+_AMD: _Dtypes = [
     ((9, 0, 0x6), "float16"),  # Vega 20, CDNA 1
     ((9, 0, 0x9), None),  # Vega APU
     ((9, 0, 0xA), "bfloat16"),  # CDNA 2
@@ -83,11 +84,17 @@ def preferred_dtype(device: Any = None) -> np.dtype | None:
     Args:
         device: A `jax.Device`. Defaults to the one that JAX would compute on.
     """
-    device = default_device() if device is None else device
+    device = get_default_device() if device is None else device
     if not hasattr(device, "platform"):
         raise TypeError(f"Expected a device such as jax.devices()[0], got {device!r}.")
-    name = "bfloat16" if device.platform == "tpu" else _gpu_dtype(device)
-    return None if name is None else jnp.dtype(name)
+    if device.platform not in ("gpu", "cuda", "rocm"):
+        return jnp.dtype("bfloat16") if device.platform == "tpu" else None
+    capability = str(getattr(device, "compute_capability", ""))
+    table, version = _NVIDIA, tuple(nvidia_version(capability) or ())
+    if amd := re.match(r"gfx(\d+)([\da-f])([\da-f])\b", capability):
+        table, version = _AMD, (int(amd[1]), int(amd[2], 16), int(amd[3], 16))
+    name = next((dtype for start, dtype in reversed(table) if start <= version), None)
+    return jnp.dtype(name) if name else None
 
 
 def cpu_has_bfloat16_units() -> bool:
@@ -112,15 +119,11 @@ class Device(NamedTuple):
     compute_capability: str
 
     @classmethod
-    def of(cls, device: Any) -> "Device":
-        return cls(device.platform, device.device_kind, capability_of(device) or "")
-
-    @classmethod
     def named(cls, name: str | None) -> "Device":
         """The one that a policy names, which for `None` is the default device."""
-        default = default_device()
+        default = get_default_device()
         if name is None or name == device_name(default):
-            return cls.of(default)
+            return cls(default.platform, default.device_kind, capability_of(default) or "")
         if capability := _capability_named(name):
             return cls("gpu", name, capability)
         return cls("tpu" if name.upper().startswith("TPU") else "cpu", name, "")
@@ -128,12 +131,18 @@ class Device(NamedTuple):
     @property
     def memory_bytes(self) -> int | None:
         """What JAX may allocate on it, if it is at hand. Otherwise what its name says it has."""
-        if self.platform != "cpu" and self == Device.of(default := default_device()):
+        if self.platform != "cpu" and self == Device.named(None):
             # A device that is only compiled for has no allocator to ask.
             with contextlib.suppress(AttributeError, jax.errors.JaxRuntimeError):
-                if limit := (default.memory_stats() or {}).get("bytes_limit"):
+                if limit := (get_default_device().memory_stats() or {}).get("bytes_limit"):
                     return limit
-        return _memory_named(self.device_kind)
+        name = self.device_kind
+        if mig_slice := re.search(r"\dg\.(\d+)gb", name):
+            return int(mig_slice[1]) * 10**9  # Profiles round up.
+        # The size in "GH200 480GB" is that of the CPU beside it.
+        if "GH200" not in name.upper() and (stated := re.search(r"(\d+) ?GB\b", name)):
+            return int(stated[1]) * 2**30
+        return gpu.gibibytes * 2**30 if (gpu := _gpu_named(name)) else None
 
     @property
     def model(self) -> Gpu:
@@ -160,20 +169,11 @@ def device_name(device: Any) -> str:
     return f"{name} (sm_{nvidia[0]}{nvidia[1]})" if nvidia else f"{name} ({capability})"
 
 
-def default_device() -> Any:
-    device = jax.config.jax_default_device  # type: ignore[attr-defined]
-    is_named = device is None or isinstance(device, str)
-    return jax.local_devices(backend=device)[0] if is_named else device
-
-
-def local_device_like(device: Any) -> Any:
+def local_device_like(device: Device) -> Any:
     """One of this process's devices that has the same architecture, or `None`."""
-    for local in jax.local_devices():
-        if (capability_of(local) or local.platform) == (
-            device.compute_capability or device.platform
-        ):
-            return local
-    return None
+    wanted = device.compute_capability or device.platform
+    alike = (d for d in jax.local_devices() if (capability_of(d) or d.platform) == wanted)
+    return next(alike, None)
 
 
 def tpu_generation(device: Any) -> int:
@@ -207,29 +207,3 @@ def _capability_named(name: str) -> str | None:
 def _gpu_named(name: str) -> Gpu | None:
     found = (gpu for model, gpu in GPUS.items() if re.search(rf"\b{model}\b", name, re.I))
     return next(found, None)
-
-
-def _memory_named(name: str) -> int | None:
-    """The bytes of memory of a GPU of a known model."""
-    if mig_slice := re.search(r"\dg\.(\d+)gb", name):
-        return int(mig_slice[1]) * 10**9  # Profiles round up.
-    # The size in "GH200 480GB" is that of the CPU beside it.
-    if "GH200" not in name.upper() and (stated := re.search(r"(\d+) ?GB\b", name)):
-        return int(stated[1]) * 2**30
-    gpu = _gpu_named(name)
-    return gpu.gibibytes * 2**30 if gpu else None
-
-
-def _gpu_dtype(device: Any) -> str | None:
-    if device.platform not in ("gpu", "cuda", "rocm"):
-        return None
-    capability = str(getattr(device, "compute_capability", ""))
-    if amd := re.match(r"gfx(\d+)([\da-f])([\da-f])\b", capability):
-        return _look_up(_AMD, (int(amd[1]), int(amd[2], 16), int(amd[3], 16)))
-    return _look_up(_NVIDIA, nvidia_version(capability) or ())
-
-
-def _look_up(
-    table: Sequence[tuple[tuple[int, ...], str | None]], version: tuple[int, ...]
-) -> str | None:
-    return next((dtype for start, dtype in reversed(table) if start <= version), None)

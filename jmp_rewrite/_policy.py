@@ -107,22 +107,22 @@ class Policy:
         device: Any = None,
         memory_budget: float | None = None,
     ) -> None:
-        object.__setattr__(self, "dtype", dtype_name(dtype))
-        object.__setattr__(self, "ops", MappingProxyType(_checked_ops(ops)))
-        globs = dict(
-            keep_float32=keep_float32, force_float8=force_float8, keep_bfloat16=keep_bfloat16
-        )
-        for field, entries in globs.items():
-            object.__setattr__(self, field, checked_globs(field, entries))
         if not isinstance(guards, bool):
             raise TypeError(f"guards must be True or False, got {guards!r}.")
-        object.__setattr__(self, "guards", guards)
         if attention not in _ATTENTIONS:
             raise ValueError(f"Unknown attention {attention!r}. Use one of {_ATTENTIONS}.")
-        object.__setattr__(self, "attention", attention)
-        object.__setattr__(self, "tile_bytes", _checked_size(tile_bytes))
-        object.__setattr__(self, "device", None if device is None else device_name(device))
-        object.__setattr__(self, "memory_budget", _checked_share(memory_budget))
+        vars(self).update(  # Attributes are frozen.
+            dtype=dtype_name(dtype),
+            ops=MappingProxyType(_checked_ops(ops)),
+            keep_float32=checked_globs("keep_float32", keep_float32),
+            guards=guards,
+            attention=attention,
+            tile_bytes=_checked_size(tile_bytes),
+            force_float8=checked_globs("force_float8", force_float8),
+            keep_bfloat16=checked_globs("keep_bfloat16", keep_bfloat16),
+            device=None if device is None else device_name(device),
+            memory_budget=_checked_share(memory_budget),
+        )
 
     def __hash__(self) -> int:
         return self._hash
@@ -181,7 +181,7 @@ class Policy:
         return plain | {"ops": dict(self.ops)}
 
 
-def half_dtype(policy: Policy) -> Any:
+def half_dtype(policy: Policy) -> jnp.dtype:
     return jnp.dtype("bfloat16" if policy.dtype == "float8" else policy.dtype)
 
 

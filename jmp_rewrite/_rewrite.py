@@ -132,11 +132,6 @@ def _for_decoding(graph: Graph, rules: Rules) -> Graph:
     return graph if keeps_floats else _motion.carry_caches_as_bits(graph)
 
 
-def _roundable(graph: Graph, context: Context) -> list[bool]:
-    found = uses.find_uses(analyze(graph, context.rules, context.in_facts), context.out_uses)
-    return [found.of(v).is_storable for v in graph.inputs]
-
-
 def _output_dtypes(graph: Graph, inputs: Sequence[Any]) -> list[Any]:
     if not any(v.is_float32 and is_half(x) for v, x in zip(graph.inputs, inputs, strict=True)):
         return [v.dtype for v in graph.outputs]
@@ -156,14 +151,12 @@ def _context(graph: Graph, rules: Rules, halves: Sequence[Any], dtypes: Sequence
             uses.STORED if v.dtype != dtype == half.dtype else uses.RETURNED for v, dtype in pairs
         )
     )
+    plain = analyze(graph, rules._replace(differentiated=False), context.in_facts)
+    found = uses.find_uses(plain, context.out_uses)
     # One in the other half dtype is converted at once if it would be anyway, and else widened.
     in_half = [
-        dtype is not None and (dtype == half.dtype or roundable)
-        for dtype, roundable in zip(
-            stored,
-            _roundable(graph, context._replace(rules=rules._replace(differentiated=False))),
-            strict=True,
-        )
+        dtype is not None and (dtype == half.dtype or found.of(v).is_storable)
+        for v, dtype in zip(graph.inputs, stored, strict=True)
     ]
     return context._replace(in_formats=tuple(half if flag else None for flag in in_half))
 

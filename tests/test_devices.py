@@ -46,7 +46,7 @@ def test_other_devices():
 def test_auto_follows_the_device(monkeypatch, capability, expected):
     x = normal(0, 8, 8)
     with monkeypatch.context() as patch, jax.default_device(None):
-        patch.setattr(jax, "local_devices", lambda backend: [gpu(capability)])
+        patch.setattr("jmp_rewrite._devices.get_default_device", lambda: gpu(capability))
         assert products(amp.autocast(lambda x: x @ x), x) == [expected]
 
 
@@ -96,7 +96,7 @@ def test_memory_from_a_name(name, gibibytes):
 def test_a_device_at_hand_is_asked_for_its_memory(monkeypatch, stats, gibibytes):
     device = gpu("9.0")
     device.device_kind, device.memory_stats = "NVIDIA H100", lambda: stats
-    monkeypatch.setattr("jmp_rewrite._devices.default_device", lambda: device)
+    monkeypatch.setattr("jmp_rewrite._devices.get_default_device", lambda: device)
     assert Device.named(None).memory_bytes == gibibytes * 2**30
     assert Device.named("A30").memory_bytes == 24 * 2**30
 

@@ -8,6 +8,7 @@ A model that is only read is never written, and may therefore belong to an outer
 import dataclasses
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -42,101 +43,78 @@ class _Blank:
         return node
 
 
-class Plain:
-    """The boundary of a process that does not use NNX."""
+def map_leaves(fun: Callable[[Any], Any], tree: Any) -> Any:
+    """`jax.tree.map`, after which an NNX object that had two names is still one object."""
+    objects = Detached(None, tree)
+    return objects.attach(jax.tree.map(fun, objects.call))[1]
+
+
+class Detached:
+    """`call` has the function, its arguments and then their state, without mutable objects."""
+
+    def __init__(self, fun: Callable[..., Any] | None, *arguments: Any) -> None:
+        call = (opened if _roots(opened := as_pytree(fun)) else fun, *arguments)
+        self.originals = _nodes(roots := _roots(call))
+        split: Any = _nnx().split(roots, graph=True) if roots else (None, None)
+        self.graphdef, state = split
+        self.call = (*_hide(call, self.originals), state)
 
     def attach(self, call: Any) -> Any:
         """Inside the trace: the function and its arguments."""
-        return call
-
-    def collect(self, result: Any) -> Any:
-        """Inside the trace: a pytree of the result and all state updates."""
-        return result
-
-    def apply(self, collected: Any) -> Any:
-        """Outside the trace: makes the updates and returns the result."""
-        return collected
-
-
-def detach(call: tuple[Any, ...]) -> tuple[Plain, tuple[Any, ...]]:
-    """Turns `(fun, args, kwargs)` into a pytree without mutable objects."""
-    if "flax.nnx" not in sys.modules:
-        return Plain(), call
-    fun, *arguments = call
-    if _roots(opened := as_pytree(fun)):
-        call = (opened, *arguments)
-    graph = _Graph(_roots(call))  # Even if empty: the function may create objects.
-    return graph, (*_hide(call, graph.originals), graph.state)
-
-
-def map_leaves(fun: Callable[[Any], Any], tree: Any) -> Any:
-    """`jax.tree.map`, after which an NNX object that had two names is still one object."""
-    modules, call = detach((None, tree))
-    return modules.attach(jax.tree.map(fun, call))[1]
-
-
-class _Graph(Plain):
-    def __init__(self, roots: list[Any]) -> None:
-        self.nnx = sys.modules["flax.nnx"]
-        self.originals = self._nodes(roots)
-        self.graphdef, self.state = self.nnx.split(roots, graph=True)
-
-    def attach(self, call: Any) -> Any:
         *call, state = call
-        self.copies = self._nodes(self.nnx.merge(self.graphdef, state, copy=True))
+        self.copies = self.originals and _nodes(_nnx().merge(self.graphdef, state, copy=True))
         for copy, original in zip(self.copies, self.originals, strict=True):
-            is_variable = isinstance(original, self.nnx.Variable)
-            if is_variable and isinstance(ref := original.get_raw_value(), jax.Ref):
+            if _is_variable(original) and isinstance(ref := original.get_raw_value(), jax.Ref):
                 copy.set_raw_value(ref)  # Flax has copied it, and writes would go to the copy.
         self.before = [
-            {name: jax.tree.flatten(value, _is_node) for name, value in self._fields(copy).items()}
+            {name: jax.tree.flatten(value, _is_node) for name, value in _fields(copy).items()}
             for copy in self.copies
         ]
         return _reveal(call, self.copies)
 
     def collect(self, result: Any) -> Any:
+        """Inside the trace: a pytree of the result and all state updates."""
         written, deleted = [], []
         for copy, before in zip(self.copies, self.before, strict=True):
-            after = self._fields(copy)
+            after = _fields(copy)
             written.append({k: v for k, v in after.items() if not _same(v, before.get(k))})
             deleted.append([name for name in before if name not in after])
         # New objects cross one at a time, or one with two names would come out as two.
         known = {id(copy) for copy in self.copies}
-        reached = self._nodes(_roots((result, written)))
-        nodes = self.copies + [node for node in reached if id(node) not in known]
-        blanks = []
-        for node in nodes[len(self.copies) :]:
-            is_variable = isinstance(node, self.nnx.Variable)
-            blanks.append(node if is_variable else _Blank.like(node))
-            written.append({} if is_variable else self._fields(node))
-            deleted.append([])
+        new = [node for node in _nodes(_roots((result, written))) if id(node) not in known]
+        nodes, blanks = self.copies + new, [x if _is_variable(x) else _Blank.like(x) for x in new]
+        written += [{} if _is_variable(node) else _fields(node) for node in new]
+        deleted += [[] for _ in new]
         self.is_data = [dict(getattr(node, "_pytree__nodes", {})) for node in nodes]
         del self.copies, self.before  # They hold tracers.
         return blanks, _hide((result, written, deleted), nodes)
 
     def apply(self, collected: Any) -> Any:
+        """Outside the trace: makes the updates and returns the result."""
         blanks, changes = collected
         nodes = self.originals + [x.create() if isinstance(x, _Blank) else x for x in blanks]
         result, written, deleted = _reveal(changes, nodes)
         for node, fields, names, is_data in zip(nodes, written, deleted, self.is_data, strict=True):
-            if isinstance(node, self.nnx.Variable):
+            if _is_variable(node):
                 _update_variable(node, fields, names)
                 continue
             for name, value in fields.items():
-                kind = self.nnx.data if is_data.get(name) or _has_data(value) else self.nnx.static
+                kind = _nnx().data if is_data.get(name) or _has_data(value) else _nnx().static
                 node._setattr(name, kind(value))
             for name in names:
                 delattr(node, name)
         return result
 
-    def _nodes(self, roots: list[Any]) -> list[Any]:
-        found = (node for _, node in self.nnx.iter_graph(roots, graph=True) if _is_node(node))
-        return list({id(node): node for node in found}.values())
 
-    def _fields(self, node: Any) -> dict[str, Any]:
-        if isinstance(node, self.nnx.Variable):
-            return {**node.get_metadata(), "raw_value": node.get_raw_value()}
-        return {k: v for k, v in vars(node).items() if not k.startswith("_pytree__")}
+def _nodes(roots: list[Any]) -> list[Any]:
+    found = _nnx().iter_graph(roots, graph=True) if roots else ()
+    return list({id(node): node for _, node in found if _is_node(node)}.values())
+
+
+def _fields(node: Any) -> dict[str, Any]:
+    if _is_variable(node):
+        return {**node.get_metadata(), "raw_value": node.get_raw_value()}
+    return {k: v for k, v in vars(node).items() if not k.startswith("_pytree__")}
 
 
 def _update_variable(variable: Any, written: dict[str, Any], deleted: list[str]) -> None:
@@ -150,7 +128,7 @@ def _update_variable(variable: Any, written: dict[str, Any], deleted: list[str])
 
 
 def _has_data(value: Any) -> bool:
-    is_data = sys.modules["flax.nnx"].is_data
+    is_data = _nnx().is_data
     return any(map(is_data, jax.tree.leaves(value, is_data)))
 
 
@@ -159,8 +137,16 @@ def _roots(tree: Any) -> list[Any]:
 
 
 def _is_node(x: Any) -> bool:
-    nnx = sys.modules["flax.nnx"]
-    return isinstance(x, nnx.Pytree | nnx.Variable)
+    return "flax.nnx" in sys.modules and isinstance(x, (_nnx().Pytree, _nnx().Variable))
+
+
+def _is_variable(node: Any) -> bool:
+    return isinstance(node, _nnx().Variable)
+
+
+def _nnx() -> ModuleType:
+    """It is never imported here: a process without it has none of its objects."""
+    return sys.modules["flax.nnx"]
 
 
 def _same(value: Any, flat_before: Any) -> bool:

@@ -7,6 +7,7 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -14,8 +15,16 @@ from jax.extend.core import get_opaque_trace_state
 
 
 @contextlib.contextmanager
-def refuse_updates(fun: Callable[..., Any], leaves: Sequence[Any]) -> Iterator[None]:
-    with _linen_guard([*_bound_to(fun), *leaves]), _haiku_guard(), _keras_guard():
+def refuse_updates(fun: Callable[..., Any], arguments: Any) -> Iterator[None]:
+    with contextlib.ExitStack() as guards:
+        if linen := sys.modules.get("flax.linen.module"):
+            candidates = [*_bound_to(fun), *jax.tree.leaves(arguments)]
+            guards.enter_context(_linen_guard(linen, candidates))
+        if hk := sys.modules.get("haiku"):
+            guards.enter_context(_haiku_guard(hk))
+        keras = sys.modules.get("keras")
+        if keras and hasattr(keras, "StatelessScope") and keras.config.backend() == "jax":
+            guards.enter_context(_keras_guard(keras))
         yield
 
 
@@ -30,17 +39,13 @@ def _bound_to(fun: Callable[..., Any]) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def _linen_guard(candidates: Sequence[Any]) -> Iterator[None]:
-    linen = sys.modules.get("flax.linen.module")
-    if linen is None:
-        yield
-        return
+def _linen_guard(linen: ModuleType, candidates: Sequence[Any]) -> Iterator[None]:
     snapshots: dict[Any, tuple[list[Any], list[Any]]] = {}
     made_inside, own_trace = set(), get_opaque_trace_state()
 
     def watch(root: Any) -> None:
         if root not in snapshots:
-            snapshots[root] = jax.tree.leaves(root._variables), _dict_contents([root._variables])
+            snapshots[root] = jax.tree.leaves(root._variables), list(_dicts_in(root._variables))
 
     def watch_closed_over(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
         """Finds the modules that are reached through other functions and objects."""
@@ -74,43 +79,31 @@ def _linen_guard(candidates: Sequence[Any]) -> Iterator[None]:
         )
 
 
-def _dict_contents(trees: Sequence[Any]) -> list[tuple[dict[Any, Any], dict[Any, Any]]]:
-    """Every dict in these nested dicts, with a shallow copy of it."""
-    found, pending = [], list(trees)
-    while pending:
-        if isinstance(mapping := pending.pop(), dict):
-            found.append((mapping, dict(mapping)))
-            pending += mapping.values()
-    return found
+def _dicts_in(tree: Any) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """Each of these nested dicts, with a shallow copy of it."""
+    if isinstance(tree, dict):
+        yield tree, dict(tree)
+        for child in tree.values():
+            yield from _dicts_in(child)
 
 
 @contextlib.contextmanager
-def _haiku_guard() -> Iterator[None]:
-    before = jax.tree.leaves(_haiku_state())
+def _haiku_guard(hk: ModuleType) -> Iterator[None]:
+    def state() -> Any:
+        with contextlib.suppress(ValueError):  # Outside hk.transform there is none.
+            return hk.get_params(), hk.get_current_state(), hk.maybe_get_rng_sequence_state()
+
+    before = jax.tree.leaves(state())
     yield
-    if _gained_tracer(_haiku_state(), before):
+    if _gained_tracer(state(), before):
         raise RuntimeError(
             "A Haiku parameter, state or key was created or updated while being traced, so its "
             "value would be lost. Wrap the pure form instead: autocast(hk.transform(f).apply)."
         )
 
 
-def _haiku_state() -> Any:
-    hk = sys.modules.get("haiku")
-    if hk is None:
-        return None
-    try:
-        return hk.get_params(), hk.get_current_state(), hk.maybe_get_rng_sequence_state()
-    except ValueError:  # Outside hk.transform.
-        return None
-
-
 @contextlib.contextmanager
-def _keras_guard() -> Iterator[None]:
-    keras = sys.modules.get("keras")
-    if keras is None or not hasattr(keras, "StatelessScope") or keras.config.backend() != "jax":
-        yield
-        return
+def _keras_guard(keras: ModuleType) -> Iterator[None]:
     # A scope takes every write in place of the variable, even in layers that are closed over.
     scope = keras.StatelessScope(collect_losses=True).__enter__()
     if (outer := scope.original_scope) is not None:
@@ -134,7 +127,5 @@ def _keras_guard() -> Iterator[None]:
 
 def _gained_tracer(state: Any, before: Sequence[Any]) -> bool:
     known = {id(leaf) for leaf in before}
-    return any(
-        isinstance(leaf, jax.core.Tracer) and id(leaf) not in known
-        for leaf in jax.tree.leaves(state)
-    )
+    tracers = (x for x in jax.tree.leaves(state) if isinstance(x, jax.core.Tracer))
+    return any(id(x) not in known for x in tracers)

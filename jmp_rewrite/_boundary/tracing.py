@@ -1,5 +1,6 @@
 """Tracing a function of any Python arguments to a jaxpr."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -41,34 +42,25 @@ def trace(
     are traced as float32. With `expand`, `fun` gets a float32 array for each `Quantized`.
     """
     name = jax.api_util.debug_info("jmp_rewrite", fun, (), {}).func_src_info
-    modules, call = nnx_state.detach((fun, tuple(args), dict(kwargs)))
+    objects = nnx_state.Detached(fun, tuple(args), dict(kwargs))
+    call = objects.call
     if expand:
-        check = lambda path, x: _quantized.checked(x, _argument_name(path))
-        call = _map_quantized(check, call)
-    paths_and_leaves, in_tree = jax.tree.flatten_with_path(call)
-    leaves = [leaf for _, leaf in paths_and_leaves]
-    traced = [i for i, leaf in enumerate(leaves) if _is_traced(leaf, abstract)]
-    out_tree: Any = None
-    out_leaves: list[Any] = []
-    computed: list[int] = []
+        call = _map_quantized(lambda path, x: _quantized.checked(x, _argument_name(path)), call)
+    is_traced = functools.partial(_is_traced, abstract=abstract)
+    inputs, with_inputs = _partition(call, is_traced)
+    names = tuple(_argument_name(p) for p, x in jax.tree.leaves_with_path(call) if is_traced(x))
+    with_outputs: Callable[[Sequence[Any]], Any]
 
-    def flat_fun(*tracers: Any) -> list[Any]:
-        nonlocal out_tree
-        given = jax.tree.unflatten(in_tree, _replace(leaves, traced, tracers))
+    def flat_fun(*tracers: jax.Array) -> list[jax.Array]:
+        nonlocal with_outputs
+        given = with_inputs(tracers)
         given = _map_quantized(lambda _, x: _quantized.expanded(x), given) if expand else given
-        inner, inner_args, inner_kwargs = modules.attach(given)
-        with stateful.refuse_updates(fun, leaves):
+        inner, inner_args, inner_kwargs = objects.attach(given)
+        with stateful.refuse_updates(fun, call):
             result = inner(*inner_args, **inner_kwargs)
-        outs, out_tree = jax.tree.flatten(modules.collect(result))
-        computed.extend(i for i, out in enumerate(outs) if _is_computed(out))
-        out_leaves.extend(_replace(outs, computed, [None] * len(computed)))
-        return [outs[i] for i in computed]
+        outputs, with_outputs = _partition(objects.collect(result), _is_computed)
+        return outputs
 
-    def finish(outputs: Sequence[Any]) -> Any:
-        return modules.apply(out_tree.unflatten(_replace(out_leaves, computed, outputs)))
-
-    names = tuple(_argument_name(paths_and_leaves[i][0]) for i in traced)
-    inputs = [leaves[i] for i in traced]
     avals = [jax.typeof(x) for x in inputs]
     if widen:
         scales = {id(x.scales) for x in quantized_in(call)}
@@ -76,6 +68,7 @@ def trace(
         pairs = zip(avals, is_widened, strict=True)
         avals = [a.update(dtype=np.dtype("float32")) if widened else a for a, widened in pairs]
     jaxpr, consts = _compat.trace_flat(flat_fun, avals, DebugInfo("jmp_rewrite", name, names, None))
+    finish = lambda outputs: objects.apply(with_outputs(outputs))
     return Traced(jaxpr, consts + inputs, len(consts), finish, names)
 
 
@@ -114,11 +107,19 @@ def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and not _compat.is_ref(jax.typeof(leaf))
 
 
-def _replace(items: Sequence[Any], positions: Sequence[int], values: Sequence[Any]) -> list[Any]:
-    items = list(items)
-    for position, value in zip(positions, values, strict=True):
-        items[position] = value
-    return items
+def _partition(
+    tree: Any, is_chosen: Callable[[Any], bool]
+) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+    """The chosen leaves, and a function that makes the tree with others in their place."""
+    leaves, treedef = jax.tree.flatten(tree)
+    count, rest = len(leaves), {i: x for i, x in enumerate(leaves) if not is_chosen(x)}
+
+    def combine(chosen: Sequence[Any]) -> Any:
+        given = iter(chosen)
+        flat = [rest[i] if i in rest else next(given) for i in range(count)]
+        return jax.tree.unflatten(treedef, flat)
+
+    return [x for i, x in enumerate(leaves) if i not in rest], combine
 
 
 def _argument_name(path: Sequence[Any]) -> str:

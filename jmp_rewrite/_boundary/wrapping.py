@@ -1,9 +1,10 @@
 """Wrappers that look like the function they wrap, and stay pytrees if it is one."""
 
+import dataclasses
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -68,10 +69,12 @@ def as_pytree(fun: Any) -> Any:
     return fun if call is None else _WrappedPytree(as_pytree(inner), call, fun._jmp_rewrite[2])
 
 
-@jax.tree_util.register_pytree_with_keys_class
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(eq=False, repr=False)
 class _WrappedPytree:
-    def __init__(self, fun: Any, call: Callable[..., Any], dynamic: tuple[Any, ...]) -> None:
-        self.__wrapped__, self.call, self.dynamic = fun, call, dynamic
+    __wrapped__: Callable[..., Any]
+    call: Callable[..., Any] = dataclasses.field(metadata=dict(static=True))
+    dynamic: tuple[Any, ...]
 
     @_compat.hiding_frames
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -79,11 +82,3 @@ class _WrappedPytree:
 
     def __repr__(self) -> str:
         return f"{self.call!r}({self.__wrapped__!r})"
-
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Hashable]:
-        key = jax.tree_util.GetAttrKey
-        return [(key("__wrapped__"), self.__wrapped__), (key("dynamic"), self.dynamic)], self.call
-
-    @classmethod
-    def tree_unflatten(cls, call: Callable[..., Any], children: Any) -> "_WrappedPytree":
-        return cls(children[0], call, children[1])

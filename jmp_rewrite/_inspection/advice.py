@@ -55,14 +55,14 @@ class Repair:
 
     def _keep_overflows(self) -> None:
         ranges = self.trial.ranges
-        overflows = lambda measured: measured.headroom < 1 and not measured.rounding.scaled
+        overflows = lambda r: r.row.headroom < 1 and not r.rounding.scaled
         self.trial = keep_out_of_range(self.trial, overflows, self.large_error)
         self.error = self.trial.error
         if not self.entries:
-            if all(r.headroom >= 1 for r in ranges):
+            if all(r.row.headroom >= 1 for r in ranges):
                 self.sentences.append("Nothing overflows.")
             return
-        is_inner = any(r.headroom < 1 and _is_in_inner_gradient(r) for r in ranges)
+        is_inner = any(r.row.headroom < 1 and _is_in_inner_gradient(r) for r in ranges)
         place = "a gradient inside a gradient" if is_inner else "the forward pass"
         has_gradient = any(r.rounding.scaled for r in ranges)
         no_scale = f"No loss scale can help {place}. " if has_gradient else ""
@@ -72,13 +72,13 @@ class Repair:
     def _scale_the_loss(self) -> None:
         ranges, own = self.trial.ranges, self.trial.loss_scale
         cotangents = [r for r in ranges if r.rounding.scaled and not r.rounding.is_float8]
-        if not any(r.max_abs for r in cotangents):
+        if not any(r.row.max_abs for r in cotangents):
             return
-        room = min(r.headroom for r in cotangents) / _SCALE_HEADROOM
+        room = min(r.row.headroom for r in cotangents) / _SCALE_HEADROOM
         largest = 2.0 ** math.floor(math.log2(min(room * (own or 1), _DEFAULTS.max_scale)))
         # Elements that are nothing beside their tensor's norm can still add up, as a softmax's do.
         may_add_up = self.error > self.large_error and self.trial.policy.dtype == "float16"
-        if not may_add_up and not any(r.is_lossy for r in cotangents):
+        if not may_add_up and not any(r.row.is_lossy for r in cotangents):
             in_range = "Gradients are in range: no loss scale is needed"
             verdict = "The loss scale suffices" if own else in_range
             self.sentences.append(f"{verdict}. Up to {_power(largest)} is safe.")
@@ -92,7 +92,7 @@ class Repair:
                 if error <= self.large_error:
                     break
 
-        fault = "overflow" if any(r.headroom < 1 for r in cotangents) else "underflow"
+        fault = "overflow" if any(r.row.headroom < 1 for r in cotangents) else "underflow"
         if self.loss_scale is None:
             self.sentences.append(
                 f"Some gradients {fault}, but a loss scale of {_power(largest)} does not lower "
@@ -107,12 +107,12 @@ class Repair:
 
     def _keep_the_harm(self) -> None:
         trial = self.trial
-        lossy = [r for r in trial.ranges if r.is_lossy and not r.rounding.scaled]
+        lossy = [r for r in trial.ranges if r.row.is_lossy and not r.rounding.scaled]
         if any(map(_is_in_inner_gradient, lossy)):
             self.sentences.append(
                 "A gradient inside the loss underflows, and no loss scale reaches that one."
             )
-        out_of_range = lossy or (not self.loss_scale and any(r.is_lossy for r in trial.ranges))
+        out_of_range = lossy or (not self.loss_scale and any(r.row.is_lossy for r in trial.ranges))
         if trial.policy.dtype == "float16" and out_of_range:
             error = trial.under(dtype="bfloat16").error
             if error < _LEFT_BY_FLOAT32 * self.error:
@@ -139,7 +139,7 @@ class Repair:
         """What to tell the user, if it is one rounding or if they all underflow."""
         if paths and set(paths) <= set(paths_of(lossy)):
             kept = (r for r in lossy if r.rounding.visit.path in paths)
-            worst = max(kept, key=lambda r: r.rounding_error).rounding.visit
+            worst = max(kept, key=lambda r: r.row.rounding_error).rounding.visit
             return (
                 f"Values underflow, and worst at {worst.path}.\n  at {worst.source}\nMend it with"
             )

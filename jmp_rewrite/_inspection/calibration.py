@@ -57,7 +57,7 @@ def calibrate(
         raise ValueError(f"rtol must be positive and finite, got {rtol!r}. The default is 1e-2.")
     trial = Trial.first("calibrate", subject, map(_as_arguments, batches))
     _check_batches(trial)
-    trial = keep_out_of_range(trial, lambda measured: measured.headroom < _HEADROOM, rtol)
+    trial = keep_out_of_range(trial, lambda r: r.row.headroom < _HEADROOM, rtol)
     if trial.error > rtol and trial.policy.dtype == "float8":
         float8_roundings = Simulation(trial.programs, trial.batches, only_float8=True)
         trial, _ = _keep_until_within(trial, float8_roundings, rtol, "keep_bfloat16")

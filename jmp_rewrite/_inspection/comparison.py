@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from jmp_rewrite import _compat
 from jmp_rewrite._boundary import Traced
-from jmp_rewrite._devices import default_device
+from jmp_rewrite._devices import Device
 from jmp_rewrite._inspection import display
 from jmp_rewrite._inspection.display import Table
 from jmp_rewrite._inspection.errors import output_error
@@ -83,7 +83,7 @@ def compare(
                 timer.time_a_round()
         slow, fast = (timer.result() if timer else Run() for timer in (full, mixed))
         error = output_error(mixed.outputs, full.outputs) if full and mixed else None
-        return Comparison(program.policy, default_device().device_kind, slow, fast, error)
+        return Comparison(program.policy, Device.named(None).device_kind, slow, fast, error)
 
     return run
 

@@ -6,36 +6,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import DTypeLike
 
 from jmp_rewrite._inspection import display, iterations
 from jmp_rewrite._inspection.advice import Repair
 from jmp_rewrite._inspection.display import Table
+from jmp_rewrite._inspection.probe import Rounding
 from jmp_rewrite._inspection.program import Subject
-from jmp_rewrite._inspection.ranges import Range
+from jmp_rewrite._inspection.ranges import ValueRow
 from jmp_rewrite._inspection.trial import Trial
 from jmp_rewrite._policy import Policy, half_dtype
 
 _ROWS = 5
-
-
-@dataclasses.dataclass(frozen=True)
-class ValueRow:
-    primitive: str
-    dtype: np.dtype
-    reason: str
-    path: str
-    source: str
-    role: str  # "operand 0", "operand 1" or "result".
-    backward: bool  # It is a cotangent.
-    max_abs: float
-    rms: float  # Of the nonzero elements.
-    headroom: float  # The factor by which it could grow. Below one, it overflows.
-    underflow: float  # The share of nonzero elements that round to zero.
-    rounding_error: float  # Of storing it, relative to its norm.
-    # Its index in each scan around it, where it first overflows, or else where it is largest.
-    iteration: tuple[int, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -72,12 +54,12 @@ class Diagnosis(display.Displayed):
             )
         lines.append(self.advice)
         tightest = sorted(self.values, key=lambda value: value.headroom)
-        lossy = sorted(filter(_is_lossy, self.values), key=lambda value: -value.rounding_error)
-        float8 = [value for value in self.values if value.dtype.itemsize == 1]
+        worst = sorted(self.values, key=lambda value: -value.rounding_error)
+        lossy = [value for value in worst if value.is_lossy and value.headroom >= 1]
         return [
             "\n".join(lines),
             _table("Overflows", self.overflows) if self.overflows else _table("Largest", tightest),
-            _table("In float8", sorted(float8, key=lambda value: -value.rounding_error)),
+            _table("In float8", [value for value in worst if value.dtype.itemsize == 1]),
             _table("Losing precision to underflow", lossy),
         ]
 
@@ -104,7 +86,7 @@ def diagnose(
     def run(*args: Any, **kwargs: Any) -> Diagnosis:
         trial = Trial.first("diagnose", subject, [(args, kwargs)])
         repair, ranges = Repair(trial), trial.ranges
-        values = {i: _row(r) for i, r in enumerate(ranges) if _is_shown(r)}
+        values = {i: row for i, (rounding, row) in enumerate(ranges) if _is_shown(rounding)}
         when = lambda i: (*iterations.moment(ranges[i].rounding.scans, values[i].iteration), i)
         overflows = [values[i] for i in sorted(values, key=when) if values[i].headroom < 1]
         advice = repair.advise()
@@ -114,33 +96,9 @@ def diagnose(
     return run
 
 
-def _is_shown(measured: Range) -> bool:
+def _is_shown(rounding: Rounding) -> bool:
     """Others repeat a value that is shown."""
-    rounding = measured.rounding
     return rounding.first and (rounding.cotangent or not rounding.visit.site.recomputed)
-
-
-def _is_lossy(value: ValueRow) -> bool:
-    return float(jnp.finfo(value.dtype).eps) < value.rounding_error < math.inf
-
-
-def _row(measured: Range) -> ValueRow:
-    rounding, visit = measured.rounding, measured.rounding.visit
-    return ValueRow(
-        primitive=visit.site.op,
-        dtype=rounding.dtype,
-        reason=visit.reason,
-        path=visit.path,
-        source=visit.source,
-        role="result" if rounding.operand is None else f"operand {rounding.operand}",
-        backward=rounding.cotangent,
-        max_abs=measured.max_abs,
-        rms=measured.rms,
-        headroom=measured.headroom,
-        underflow=measured.underflow,
-        rounding_error=measured.rounding_error,
-        iteration=measured.iteration,
-    )
 
 
 def _table(title: str, values: Sequence[ValueRow]) -> Table:

@@ -1,14 +1,12 @@
 """How far a function's outputs are from float32's."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-
-_CHUNK = 2**13  # Elements. A whole gradient in float64 would cost more than computing it.
 
 
 class Batch(NamedTuple):
@@ -24,10 +22,10 @@ def output_error(actual: Sequence[jax.Array], expected: Sequence[jax.Array]) -> 
     distance = norm = wrong = 0.0
     for a, e in zip(actual, expected, strict=True):
         if jnp.issubdtype(e.dtype, jnp.inexact):
-            for ours, theirs in zip(_wide_chunks(a), _wide_chunks(e), strict=True):
-                with np.errstate(invalid="ignore"):
-                    distance += _squares(ours - theirs)
-                norm += _squares(theirs)
+            wide = np.promote_types(e.dtype, np.float32)
+            ours, theirs = np.asarray(a, wide).ravel(), np.asarray(e, wide).ravel()
+            with np.errstate(invalid="ignore", over="ignore"):
+                distance, norm = distance + _squares(ours - theirs), norm + _squares(theirs)
         elif e.size and (jnp.issubdtype(e.dtype, jnp.integer) or e.dtype == bool):
             wrong = max(wrong, float(np.mean(np.asarray(a) != np.asarray(e))))
     if distance == 0:
@@ -35,13 +33,9 @@ def output_error(actual: Sequence[jax.Array], expected: Sequence[jax.Array]) -> 
     return max(wrong, math.sqrt(distance / norm)) if math.isfinite(distance) and norm else math.inf
 
 
-def _wide_chunks(x: jax.Array) -> Iterator[np.ndarray]:
-    flat, wide = np.asarray(x).ravel(), complex if jnp.iscomplexobj(x) else float
-    return (flat[i : i + _CHUNK].astype(wide) for i in range(0, flat.size, _CHUNK))
-
-
 def _squares(x: np.ndarray) -> float:
-    return float(np.vdot(x, x).real)
+    """Summed in float64, to which `einsum` converts a little at a time."""
+    return float(np.einsum("i,i", x, x.conj(), dtype=np.result_type(x, np.float64)).real)
 
 
 def all_finite(outputs: Sequence[jax.Array]) -> bool:

@@ -2,18 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
+from matplotlib.axes import Axes
 
 from jmp_rewrite._inspection import display
+from jmp_rewrite._inspection.ranges import ValueRow
 
 _MAX_LAYERS = 48
 _PASSES = {False: ("forward", "tab:blue", -0.15), True: ("backward", "tab:orange", 0.15)}
 
 
-def plot_ranges(values: Sequence[Any], dtype: str, ax: Any) -> Any:
+def plot_ranges(values: Sequence[ValueRow], dtype: str, ax: Axes | None) -> Axes:
     """A bar for each layer and pass, from its values' smallest RMS to their largest magnitude."""
     values = [value for value in values if value.max_abs]
     layers = display.layers([v.path for v in values], [v.source for v in values], _MAX_LAYERS)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-import threading
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -15,13 +15,40 @@ from jmp_rewrite._inspection.iterations import Iteration, moment
 from jmp_rewrite._inspection.probe import Probed, Rounding
 from jmp_rewrite._inspection.program import Program
 
-_LOCK = threading.Lock()  # Devices report at once.
 _SHORTEST_ROW = 256  # The device sums up each row, and the host the rows.
 _TINY = np.finfo(np.float32).tiny
 
 
+@dataclasses.dataclass(frozen=True)
+class ValueRow:
+    primitive: str
+    dtype: np.dtype
+    reason: str
+    path: str
+    source: str
+    role: str  # "operand 0", "operand 1" or "result".
+    backward: bool  # It is a cotangent.
+    max_abs: float
+    rms: float  # Of the nonzero elements.
+    headroom: float  # The factor by which it could grow. Below one, it overflows.
+    underflow: float  # The share of nonzero elements that round to zero.
+    rounding_error: float  # Of storing it, relative to its norm.
+    # Its index in each scan around it, where it first overflows, or else where it is largest.
+    iteration: tuple[int, ...] = ()
+
+    @property
+    def is_lossy(self) -> bool:
+        """Whether it loses more than rounding does in range."""
+        return self.rounding_error > float(jnp.finfo(self.dtype).eps)
+
+
+class Range(NamedTuple):
+    rounding: Rounding
+    row: ValueRow
+
+
 class _Statistics(NamedTuple):
-    """Squares are relative to the peak, to stay finite."""
+    """Of each row. Squares are relative to its peak, to stay finite."""
 
     peak: jax.Array
     nonzero: jax.Array
@@ -30,77 +57,59 @@ class _Statistics(NamedTuple):
     error_squares: jax.Array
 
 
-@dataclasses.dataclass
-class Range:
-    rounding: Rounding
-    peaks: dict[Iteration, float] = dataclasses.field(default_factory=dict)
-    nonzero: float = 0.0
-    flushed: float = 0.0
-    squares: float = 0.0
-    error_squares: float = 0.0
+class _Seen(NamedTuple):
+    """One run of an op, on one device."""
 
-    def add(self, indices: Sequence[jax.Array], rows: _Statistics) -> None:
-        iteration, rows = tuple(map(int, indices)), jax.tree.map(np.float64, jax.device_get(rows))
-        with _LOCK:
-            self.peaks[iteration] = max(self.peaks.get(iteration, 0.0), float(rows.peak.max()))
-            self.nonzero += float(rows.nonzero.sum())
-            self.flushed += float(rows.flushed.sum())
-            self.squares += float((rows.squares * rows.peak**2).sum())
-            self.error_squares += float((rows.error_squares * rows.peak**2).sum())
+    iteration: Iteration
+    peak: float
+    sums: list[float]  # Of the other statistics, with squares that are no longer relative.
 
-    @property
-    def max_abs(self) -> float:
-        return max(self.peaks.values(), default=0.0)
-
-    @property
-    def iteration(self) -> Iteration:
-        """The first in which it overflows, or else the one in which it is largest."""
-        if self.headroom < 1:
-            beyond = (at for at, peak in self.peaks.items() if peak > self.rounding.limit)
-            return min(beyond, key=lambda iteration: moment(self.rounding.scans, iteration))
-        return max(self.peaks, key=self.peaks.__getitem__, default=())
-
-    @property
-    def headroom(self) -> float:
-        """The factor by which the values could grow. Below one, they overflow."""
-        if self.rounding.saturates or not self.max_abs:
-            return math.inf
-        return self.rounding.limit / self.max_abs
-
-    @property
-    def underflow(self) -> float:
-        return self.flushed / max(self.nonzero, 1)
-
-    @property
-    def rounding_error(self) -> float:
-        if self.headroom < 1:
-            return math.inf
-        return math.sqrt(self.error_squares / self.squares) if self.squares else 0.0
-
-    @property
-    def is_lossy(self) -> bool:
-        """Whether it loses more than rounding does in range."""
-        return self.rounding_error > float(jnp.finfo(self.rounding.dtype).eps)
-
-    @property
-    def rms(self) -> float:
-        return math.sqrt(self.squares / max(self.nonzero, 1))
+    @classmethod
+    def of(cls, indices: Sequence[jax.Array], rows: _Statistics) -> "_Seen":
+        peak, nonzero, flushed, squares, error_squares = (np.asarray(x, float) for x in rows)
+        terms = nonzero, flushed, squares * peak**2, error_squares * peak**2
+        return cls(tuple(map(int, indices)), float(peak.max()), [float(x.sum()) for x in terms])
 
 
 def measure(
     program: Program, batches: Iterable[Sequence[jax.Array]]
 ) -> tuple[list[Range], float | None]:
     """The ranges over all the batches, and the scale of the program's own `scaled`, if any."""
+    seen: dict[Rounding, list[_Seen]] = defaultdict(list)
 
     def probe(x: jax.Array, rounding: Rounding, iteration: Sequence[jax.Array]) -> jax.Array:
-        jax.debug.callback(ranges[rounding].add, iteration, _statistics(x, rounding))
+        runs = seen[rounding]
+        record = lambda indices, rows: runs.append(_Seen.of(indices, rows))
+        jax.debug.callback(record, iteration, _statistics(x, rounding))
         return x
 
     probed = Probed(program, probe)
-    ranges = {rounding: Range(rounding) for rounding in probed.roundings}
     for arguments in batches:
         probed(arguments)
-    return list(ranges.values()), probed.loss_scale
+    return [Range(r, _row(r, seen[r])) for r in probed.roundings], probed.loss_scale
+
+
+def _row(rounding: Rounding, runs: Sequence[_Seen]) -> ValueRow:
+    visit, runs = rounding.visit, runs or [_Seen((), 0.0, [0.0] * 4)]  # A branch may never run.
+    nonzero, flushed, squares, error_squares = np.sum([run.sums for run in runs], 0).tolist()
+    largest = max(runs, key=lambda run: run.peak)
+    limit = math.inf if rounding.saturates else rounding.limit
+    beyond = [run.iteration for run in runs if run.peak > limit]
+    return ValueRow(
+        primitive=visit.site.op,
+        dtype=rounding.dtype,
+        reason=visit.reason,
+        path=visit.path,
+        source=visit.source,
+        role="result" if rounding.operand is None else f"operand {rounding.operand}",
+        backward=rounding.cotangent,
+        max_abs=largest.peak,
+        rms=math.sqrt(squares / max(nonzero, 1)),
+        headroom=limit / largest.peak if largest.peak else math.inf,
+        underflow=flushed / max(nonzero, 1),
+        rounding_error=math.inf if beyond else math.sqrt(error_squares / (squares or 1)),
+        iteration=min(beyond, key=lambda at: moment(rounding.scans, at), default=largest.iteration),
+    )
 
 
 def _statistics(x: jax.Array, rounding: Rounding) -> _Statistics:

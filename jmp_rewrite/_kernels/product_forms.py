@@ -16,13 +16,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.backend import get_default_device
 from jax.extend.core import Primitive, primitives
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from jmp_rewrite import _compat, _cost, _primitives
 from jmp_rewrite._compat import stablehlo
-from jmp_rewrite._devices import default_device
 from jmp_rewrite._ir import marks
 from jmp_rewrite._kernels import cpu_extension, matvec, storage
 from jmp_rewrite._kernels.layouts import row_major
@@ -48,7 +48,7 @@ def marked(
     sizes = [jnp.size(x) for x in operands]
     is_large = any(isinstance(size, int) and size >= matvec.SMALLEST_MATRIX for size in sizes)
     on_a_cpu = is_large or _may_crash(operands[0].dtype, result.dtype)
-    if (is_large and expanded) or (on_a_cpu and default_device().platform == "cpu"):
+    if (is_large and expanded) or (on_a_cpu and get_default_device().platform == "cpu"):
         return product_form_p.bind(result, expanded=expanded)
     return result
 
@@ -56,7 +56,8 @@ def marked(
 def runnable(operand: jax.Array) -> jax.Array:
     """An operand of an `einsum` that returns float32, whose product cannot be marked."""
     may_crash = _may_crash(operand.dtype, np.dtype(np.float32))
-    needs_widening = may_crash and not marks.is_read_again() and default_device().platform == "cpu"
+    on_a_cpu = get_default_device().platform == "cpu"
+    needs_widening = may_crash and on_a_cpu and not marks.is_read_again()
     return operand.astype(jnp.float32) if needs_widening else operand
 
 
