@@ -176,6 +176,12 @@ def test_blocks_skip_only_what_has_no_weight(name):
     assert kernel == "blocks" and part in reason
 
 
+def test_a_scale_does_not_move_above_a_rounding_to_integers():
+    f = lambda q, k: softmax((q @ k.mT).astype("int32").astype("float32") / 4)
+    actual = as_planned(amp.autocast(f, dtype="float16"))(*QKV[:2])
+    assert error(actual, f(*QKV[:2])) < TOLERANCE["float16"]
+
+
 def test_an_op_that_the_policy_names_ends_the_match():
     policy = amp.Policy(dtype="float16", attention="xla", ops={"mul": "deny"})
     (row,) = fusions(attention(lambda s: s * 2), policy, *QKV)
