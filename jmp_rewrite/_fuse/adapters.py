@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jmp_rewrite._compat import Kind
+from jmp_rewrite._fuse import precision
 from jmp_rewrite._ir import build, products, spellings
 from jmp_rewrite._ir.graph import FLOAT32, Builder, Graph, Node, Value, pruned, remarked, transform
 from jmp_rewrite._ir.ops import Family
@@ -59,13 +60,7 @@ def round_sums_once(graph: Graph, half: np.dtype) -> Graph:
             return builder.copy(marked, inputs)
         widen = lambda v: wide.get(v) or builder.cast(v, FLOAT32, node.site, None)
         inputs, (old,) = [widen(v) if v.is_half else v for v in inputs], node.outputs
-        if node.is_cast:
-            (result,) = inputs
-        else:
-            params = {
-                k: FLOAT32 if k == "preferred_element_type" else p for k, p in node.params.items()
-            }
-            (result,) = builder.copy(marked, inputs, [old.aval_in(FLOAT32)], params=params)
+        (result,) = precision.in_float32(builder, marked, inputs, half)
         if old.is_float32:
             return [result]
         wide[rounded := builder.cast(result, half, node.site, None)] = result

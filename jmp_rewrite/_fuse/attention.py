@@ -41,10 +41,10 @@ class Attention(NamedTuple):
     q: Factored
     k: Factored
     v: Factored
-    layouts: Mapping[Value, Layout]  # Of each node's result.
-    edits: list[Edit]  # Of the scores, before the softmax.
-    after: list[Node]  # What changes the weights.
     unrepeated: tuple[Factored, Factored]  # Keys and values, before a repeat for groups of heads.
+    layouts: Mapping[Value, Layout]  # Of each node's result.
+    edits: Sequence[Edit] = ()  # Of the scores, before the softmax.
+    after: Sequence[Node] = ()  # What changes the weights.
 
     def without_repeats(self) -> "Attention":
         k, v = self.unrepeated
@@ -65,20 +65,44 @@ def match(
     graph: Graph, chain: Sequence[Node], softmax: Node, masks: Masks, half: np.dtype
 ) -> Attention:
     """Raises `Refused` if it is no attention, or one that no route takes."""
-    first, second = chain[0], chain[-1]
-    sizes = (n for dot in (first, second) for v in dot.inputs for n in v.shape)
+    sizes = (n for dot in (chain[0], chain[-1]) for v in dot.inputs for n in v.shape)
     if not all(isinstance(n, int) and n for n in sizes):
         raise Refused("a size is symbolic or zero")
-    factors, nodes = Factors(), chains.with_branches(graph, chain, softmax)
+    nodes, middle = chains.with_branches(graph, chain, softmax), chain.index(softmax)
+    found, branches = _by_its_axes(nodes, softmax), [node for node in nodes if node not in chain]
+    if any(_joins_a_branch(node, nodes) for node in chain[middle + 1 : -1]):
+        raise Refused("its weights are combined with its scores")
+    changes = lambda node: _changes(node, masks) and not precision.is_identity(node, half)
+    after = list(filter(changes, chain[middle + 1 : -1]))
+
+    def with_rows(rows: Axis) -> Attention:
+        roles = found.roles._replace(rows=rows).for_operands(found.q.layout, found.k.layout)
+        reader, edits = ScoreReader(roles, masks, half), []
+        for previous, node in itertools.pairwise(chain[:middle]):
+            (operand,) = previous.outputs
+            if _joins_a_branch(node, nodes):
+                edits.append(Edit(Opaque(node.name, scores.may_hide([*branches, node], nodes))))
+            elif changes(node):
+                edits += reader.edits_of(node, operand, found.layouts[operand])
+        return found._replace(roles=roles, edits=edits, after=after)
+
+    # Rows and groups of heads are both the queries' alone. Only a mask or a size tells them apart.
+    candidates: list[Axis] = [(factor,) for factor in reversed(found.roles.groups)] or [()]
+    return max(map(with_rows, candidates), key=_likeness_to_rows)
+
+
+def _by_its_axes(nodes: list[Node], softmax: Node) -> Attention:
+    """Its edits are still unread, and its rows still count among its groups."""
+    factors, second = Factors(), nodes[-1]
     layouts = _follow(nodes[:-1], factors)
+    (product,), (weights,) = nodes[0].outputs, nodes[-2].outputs
     keys = flat(layouts[softmax.outputs[0]][a] for a in softmax.params["axes"])
-    (weights,), (product,) = chain[-2].outputs, first.outputs
     side = second.inputs.index(weights)
     *operands, result = _factored(second, side, layouts[weights], factors)
     v, layouts[result.value] = operands[1 - side], result.layout
     if not keys or factors.of(layouts[weights]) - factors.of(result.layout) != factors.of((keys,)):
         raise NoAttention("the second product does not sum over the axis of the softmax")
-    k, q, _ = _factored(first, 2, layouts[product], factors)
+    k, q, _ = _factored(nodes[0], 2, layouts[product], factors)
     q, k = (q, k) if factors.of((keys,)) <= factors.of(k.layout) else (k, q)
     in_q, in_k, in_v, in_scores = map(factors.of, (q.layout, k.layout, v.layout, layouts[product]))
     if in_k & in_scores != in_v & in_scores or in_k - in_q != factors.of((keys,)):
@@ -94,30 +118,10 @@ def match(
         Factored(x.value, final(x.layout)) for x in (q, k, v, fewer_k, fewer_v)
     )
     layouts = {value: final(layout) for value, layout in layouts.items()}
-    roles = Roles(tuple(factors.sizes), *map(factors.final, (keys, features, value_features)))
+    keys, features, value_features = final((keys, features, value_features))
+    roles = Roles(tuple(factors.sizes), keys, features, value_features)
     roles = roles.for_operands(q.layout, k.layout)
-
-    middle = chain.index(softmax)
-    if any(_joins_a_branch(node, nodes) for node in chain[middle + 1 : -1]):
-        raise Refused("its weights are combined with its scores")
-    changes = lambda node: _changes(node, masks) and not precision.is_identity(node, half)
-    after = list(filter(changes, chain[middle + 1 : -1]))
-    branches = [node for node in nodes if node not in chain]
-
-    def read(rows: Axis) -> tuple[Roles, list[Edit]]:
-        with_rows = roles._replace(rows=rows).for_operands(q.layout, k.layout)
-        reader, edits = ScoreReader(with_rows, masks, half), []
-        for previous, node in itertools.pairwise(chain[:middle]):
-            if _joins_a_branch(node, nodes):
-                edits.append(Edit(Opaque(node.name, scores.may_hide([*branches, node], nodes))))
-            elif changes(node):
-                edits += reader.edits_of(node, previous.outputs[0], layouts[previous.outputs[0]])
-        return with_rows, edits
-
-    # Rows and groups of heads are both the queries' alone. Only a mask or a size tells them apart.
-    candidates: list[Axis] = [(factor,) for factor in reversed(roles.groups)] or [()]
-    roles, edits = max(map(read, candidates), key=lambda found: _likeness_to_rows(*found))
-    return Attention(nodes, softmax, roles, q, k, v, layouts, edits, after, (fewer_k, fewer_v))
+    return Attention(nodes, softmax, roles, q, k, v, (fewer_k, fewer_v), layouts)
 
 
 def _follow(nodes: Sequence[Node], factors: Factors) -> dict[Value, Layout]:
@@ -178,7 +182,8 @@ def _changes(node: Node, masks: Masks) -> bool:
     return not rearranges(node)
 
 
-def _likeness_to_rows(roles: Roles, edits: Sequence[Edit]) -> tuple[bool, int]:
+def _likeness_to_rows(found: Attention) -> tuple[bool, int]:
     """Whether a mask compares the rows with the keys, and then how many they are."""
-    hiding = (edit.step for edit in edits if isinstance(edit.step, Hide))
-    return any(bound.row for step in hiding for bound in step.bounds), roles.size(roles.rows)
+    hiding = (edit.step for edit in found.edits if isinstance(edit.step, Hide))
+    is_compared = any(bound.row for step in hiding for bound in step.bounds)
+    return is_compared, found.roles.size(found.roles.rows)

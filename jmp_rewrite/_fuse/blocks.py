@@ -5,7 +5,7 @@ The blocks are one call, which alike layers share, so that they are planned and 
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -51,12 +51,7 @@ class _RowBlock(NamedTuple):
 
 
 def nodes_for(
-    graph: Graph,
-    attention: Attention,
-    options: Options,
-    masks: Masks,
-    shared: dict[Hashable, tuple[Call, list[Graph]]],
-    why: str,
+    graph: Graph, attention: Attention, options: Options, masks: Masks, why: str
 ) -> list[Node]:
     """`why` no kernel takes it. Raises `Refused` with that too, if blocks gain nothing."""
     roles, is_named = attention.roles, options.attention == "blocks"
@@ -80,17 +75,15 @@ def nodes_for(
         raise Refused(_joined(why, "its rows or keys cannot be sliced into blocks"))
     has_dropout = dropout.follows(graph, attention.softmax, options)
     guarding = skip.guard, skip.sources, tuple(v.aval for v in skip.operands)
-    key = region.structure(), outcome, blocks, roles, guarding, has_dropout
-    if key not in shared or marks.labelling.value:  # A report gives each its own source line.
+    key = region.structure(), options, outcome, blocks, roles, guarding, has_dropout
+    if key not in graph.memo or marks.labelling.value:  # A report gives each its own source line.
         body = _BlocksBuilder(attention, region, skip, outcome, options.half).graph(blocks)
         body = dropout.merge(body, options, lambda _: has_dropout)
         if is_tiled:
             body = tiles.tile(body, options.tile_bytes or 0, options.half, outcome)
-        shared[key] = (
-            Call(Kind.REGION, [Branch(None, range(len(body.inputs)))], _as_a_jit()),
-            [body],
-        )
-    return region.as_a_call("jit", *shared[key], *skip.operands)
+        call = Call(Kind.REGION, [Branch(None, range(len(body.inputs)))], _as_a_jit())
+        graph.memo[key] = call, [body]
+    return region.as_a_call("jit", *graph.memo[key], *skip.operands)
 
 
 def _region(attention: Attention, outcome: Outcome) -> Region | None:

@@ -1,6 +1,7 @@
 """Makes one node of an attention's softmax and its dropout, which then save one array of weights.
 
-Its derivative makes a dropped weight faint, not zero. So no mask but a random one is merged.
+Under a derivative a dropped weight is multiplied by 2**-63, not by zero, so that the softmax can
+be recovered from it. So no mask but a random one is merged.
 """
 
 from collections.abc import Callable, Sequence
@@ -32,7 +33,7 @@ def follows(graph: Graph, softmax: Node, options: Options) -> bool:
             pending += node.inputs
         else:
             return False
-    return is_random and options.half == jnp.bfloat16  # Faint weights need float32's range.
+    return is_random and options.half == jnp.bfloat16  # 2**-63 underflows in float16.
 
 
 def _draws_bits(node: Node) -> bool:

@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -87,7 +87,9 @@ class Masks:
             found = self._find(value, depth) if depth < _MAX_DEPTH else None
             if found is None and value.dtype == bool:
                 found = TwoValued((Test.of(value, 1),), 1, 0)
-            self._found[value] = found.within(value.shape) if _has_bounds(found) else found
+            self._found[value] = (
+                found.within(value.shape) if isinstance(found, TwoValued) else found
+            )
         return self._found[value]
 
     def _find(self, value: Value, depth: int) -> _Found:
@@ -128,10 +130,6 @@ class Masks:
         return None if None in indices else _of_indices(node, indices)
 
 
-def _has_bounds(found: _Found) -> TypeGuard[TwoValued]:
-    return isinstance(found, TwoValued) and any(isinstance(c, Index) for c in found.conditions)
-
-
 def _is_computable(node: Node) -> bool:
     """NumPy gives its result for scalars. It would not round a division of integers as XLA does."""
     return (
@@ -141,7 +139,7 @@ def _is_computable(node: Node) -> bool:
     )
 
 
-def _apply(node: Node, *numbers: Any) -> float:
+def _apply(node: Node, *numbers: float | None) -> float:
     """NaN where a conversion is out of range, since XLA and NumPy then differ."""
     try:
         with np.errstate(all="ignore"):

@@ -1,6 +1,5 @@
 """The order of the passes, and which calls are inlined so that a match can cross them."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -10,7 +9,7 @@ from jmp_rewrite._fuse import activations, adapters, chains, dropout, routes, sc
 from jmp_rewrite._fuse.masks import Known, Masks
 from jmp_rewrite._fuse.options import Options
 from jmp_rewrite._ir import build
-from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, memoized, pruned, transform
+from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, memoized, pruned, replacing
 from jmp_rewrite._ir.outcomes import Route
 
 _MAX_CALLS_CROSSED = 6
@@ -31,9 +30,7 @@ def fuse(graph: Graph, options: Options, known: Mapping[int, Any] = MappingProxy
     graph = _with_fused_bodies(graph, options, masks_of(graph))
     graph = activations.recognize_softmax(graph, options.overridden)
     graph = _across_calls(graph, with_attention, _splitting_attention)
-    graph = dropout.merge(
-        graph, options, functools.partial(dropout.follows, graph, options=options)
-    )
+    graph = dropout.merge(graph, options, lambda softmax: dropout.follows(graph, softmax, options))
     graph = scales.move_to_operands(graph) if options.moves_scales else graph
     graph = adapters.round_sums_once(graph, options.half) if options.guards else graph
     if limit := options.tile_bytes:
@@ -50,8 +47,7 @@ def _fuse_body(body: Graph, options: Options, known: tuple[tuple[int, Known], ..
 
 def _with_fused_bodies(graph: Graph, options: Options, masks: Masks) -> Graph:
     def visit(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        if not node.call or node.kept:
-            return builder.copy(node, inputs)
+        assert node.call is not None
         bodies = []
         for body, branch in zip(node.bodies, node.call.branches, strict=True):
             known = (
@@ -62,7 +58,7 @@ def _with_fused_bodies(graph: Graph, options: Options, masks: Masks) -> Graph:
             bodies.append(_fuse_body(body, options, tuple((n, k) for n, k in known if k)))
         return activations.recognize_call(builder, node, inputs, bodies)
 
-    return transform(graph, visit) if any(node.call for node in graph.nodes) else graph
+    return replacing(graph, (node for node in graph.nodes if node.call and not node.kept), visit)
 
 
 def _across_calls(
@@ -92,7 +88,7 @@ def _can_inline(node: Node) -> bool:
         return False
     # This rule only speeds up the derivative that its function has anyway.
     is_logsumexp = (node.call.jax_function or "").startswith("logsumexp")
-    return is_logsumexp or node.call.kind in (Kind.FUNCTION, Kind.CHECKPOINT)
+    return is_logsumexp or node.is_inlinable
 
 
 def _splitting_attention(graph: Graph) -> list[Node]:

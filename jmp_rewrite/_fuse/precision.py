@@ -78,15 +78,23 @@ def widened(body: Graph, half: np.dtype) -> Graph:
         operands = [_cast(builder, new, aval(v), node.site) for new, v in pairs]
         if not is_wide:
             return builder.copy(node, operands)
-        if node.is_cast and operands[0].is_float32:
-            return operands
-        floats = {"new_dtype": FLOAT32, "preferred_element_type": FLOAT32, "precision": None}
-        params = {name: floats.get(name, given) for name, given in node.params.items()}
-        return builder.copy(node, operands, list(map(aval, node.outputs)), params=params)
+        return in_float32(builder, node, operands, half)
 
     results = builder.inline(body, inputs, visit)
     outputs = [_cast(builder, v, wide(v), body.nodes[-1].site) for v in results]
     return Graph(inputs, builder.nodes, outputs)
+
+
+def in_float32(
+    builder: Builder, node: Node, operands: Sequence[Value], half: np.dtype
+) -> Sequence[Value]:
+    """Adds an op on widened operands, with float32 for each result that was half."""
+    if node.is_cast and operands[0].is_float32:
+        return operands
+    floats = {"new_dtype": FLOAT32, "preferred_element_type": FLOAT32, "precision": None}
+    params = {name: floats.get(name, given) for name, given in node.params.items()}
+    avals = [wide(v) if v.dtype == half else v.aval for v in node.outputs]
+    return builder.copy(node, operands, avals, params=params)
 
 
 def _may_widen(node: Node, half: np.dtype) -> bool:

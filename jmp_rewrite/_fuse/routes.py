@@ -1,9 +1,8 @@
 """Gives each attention to a kernel or to blocks, or notes in its first product's site why not."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
-from jmp_rewrite._compat import Call
 from jmp_rewrite._fuse import activations, attention, blocks, chains, kernel_call, precision
 from jmp_rewrite._fuse.attention import NoAttention
 from jmp_rewrite._fuse.masks import Masks
@@ -25,7 +24,6 @@ class _ReadElsewhere(Refused):
 def fuse_attention(graph: Graph, options: Options, masks: Masks) -> Graph:
     replaced: dict[Node, list[Node]] = {}
     noted: dict[Node, list[Node]] = {}
-    shared: dict[Hashable, tuple[Call, list[Graph]]] = {}
     for softmax in chains.unexamined_softmaxes(graph):
         chain = chains.through(graph, softmax)
         if not chain or (softmax.name != "softmax" and not _is_taken_apart(chain, softmax)):
@@ -33,7 +31,7 @@ def fuse_attention(graph: Graph, options: Options, masks: Masks) -> Graph:
         try:
             if chain[-1] in replaced:
                 raise Refused("its second product is another attention's too")
-            replaced[chain[-1]] = _replacement(graph, chain, softmax, options, masks, shared)
+            replaced[chain[-1]] = _replacement(graph, chain, softmax, options, masks)
         except Refused as refusal:
             noted |= _as_written(chain, softmax, refusal, options)
     return spliced(graph, noted | replaced) if noted or replaced else graph
@@ -51,12 +49,7 @@ def _is_taken_apart(chain: Sequence[Node], softmax: Node) -> bool:
 
 
 def _replacement(
-    graph: Graph,
-    chain: Sequence[Node],
-    softmax: Node,
-    options: Options,
-    masks: Masks,
-    shared: dict[Hashable, tuple[Call, list[Graph]]],
+    graph: Graph, chain: Sequence[Node], softmax: Node, options: Options, masks: Masks
 ) -> list[Node]:
     """The nodes that take the second product's place."""
     if _is_taken_apart(chain, softmax):
@@ -71,11 +64,11 @@ def _replacement(
     if _is_read_elsewhere(graph, found.nodes):
         raise _ReadElsewhere
     if options.attention == "blocks":
-        return blocks.nodes_for(graph, found, options, masks, shared, "")
+        return blocks.nodes_for(graph, found, options, masks, "")
     try:
         return precision.between_casts(kernel_call.node_for(found, options))
     except Refused as refusal:
-        return blocks.nodes_for(graph, found, options, masks, shared, str(refusal))
+        return blocks.nodes_for(graph, found, options, masks, str(refusal))
 
 
 def _check(nodes: Sequence[Node], softmax: Node, options: Options) -> None:

@@ -11,7 +11,7 @@ from attention_cases import fusions, largest_error
 from helpers import TOLERANCE, normal
 
 import jmp_rewrite as amp
-from jmp_rewrite._kernels.attention import dispatch
+from jmp_rewrite._kernels.attention import BACKENDS, dispatch
 
 POLICY = amp.Policy(device="TPU v5e")
 T = 128
@@ -27,11 +27,10 @@ def configs():
     from tokamax._src.ops.splash_attention.splash_attention_kernel import SplashConfig
 
     interpreted = dataclasses.replace(SplashConfig.get_default(), interpret=True)
-    on_a_tpu = lambda platform, target, avals, spec: dispatch._of_kernel(
-        spec, lambda: config.cross_compile(True)
-    )
+    on_a_tpu = BACKENDS["tokamax"]._replace(tracing=lambda _: lambda: config.cross_compile(True))
     with (
-        mock.patch.object(dispatch, "passes_for", on_a_tpu),
+        mock.patch.dict(BACKENDS, tokamax=on_a_tpu),
+        mock.patch.object(dispatch, "_is_the_device", return_value=True),
         mock.patch.object(SplashConfig, "get_default", return_value=interpreted) as spy,
     ):
         yield spy

@@ -7,7 +7,8 @@ plain ops take over if it fails.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,14 @@ from jmp_rewrite._kernels.attention.steps import Formula, Spec, all_of, kept_by,
 RESIDUALS = max(len(backend.residuals) for backend in BACKENDS.values())
 _LOWEST_BIAS = -1e30  # Kernels multiply a bias by log2(e), which `finfo.min` does not survive.
 
+_T = TypeVar("_T")
+
+
+def parts(flat: Sequence[_T], spec: Spec) -> tuple[Sequence[_T], Sequence[_T], Sequence[_T]]:
+    """A derivative's operands: those of `forward`, its results, and tangents or a cotangent."""
+    start = 3 + spec.formula.array_count
+    return flat[:start], flat[start : start + 1 + RESIDUALS], flat[start + 1 + RESIDUALS :]
+
 
 @maths.usual_promotion()
 def forward(*operands: Array, spec: Spec) -> list[Array]:
@@ -37,13 +46,14 @@ def forward(*operands: Array, spec: Spec) -> list[Array]:
 
     if (exact := _is_exact(*operands, spec=spec)) is None:
         return by_the_kernel(*operands)
-    return lax.cond(exact, by_the_kernel, functools.partial(forward_by_rows, spec=spec), *operands)
+    by_rows = functools.partial(plain_forward, maths.reference_by_rows, spec=spec)
+    return lax.cond(exact, by_the_kernel, by_rows, *operands)
 
 
 @maths.usual_promotion()
-def backward(
-    operands: Sequence[Array], saved: Sequence[Array], cotangent: Array, spec: Spec
-) -> list[Array]:
+def backward(*flat: Array, spec: Spec) -> list[Array]:
+    operands, saved, (cotangent,) = parts(flat, spec)
+
     def by_the_kernel() -> list[Array]:
         out, guard = _with_merged_heads(saved[0]), _guard(operands[0], operands[1], spec)
         if guard.averages and guard.gives_nan:  # The kernel did not give these NaNs.
@@ -65,23 +75,19 @@ def backward(
     if jax.eval_shape(functools.partial(_is_exact, spec=spec), *operands) is None:
         return by_the_kernel()
     # The forward pass may have been split among devices in another way, so ask what it did.
-    without_it = lambda: backward_by_rows(operands, saved, cotangent, spec)
-    return lax.cond(jnp.isneginf(saved[1]).any(), without_it, by_the_kernel)
+    by_rows = lambda: plain_backward(maths.reference_by_rows, *flat, spec=spec)
+    return lax.cond(jnp.isneginf(saved[1]).any(), by_rows, by_the_kernel)
 
 
-def forward_by_rows(*operands: Array, spec: Spec) -> list[Array]:
-    return without_residuals(maths.reference_by_rows(*operands, spec=spec))
-
-
-def backward_by_rows(
-    operands: Sequence[Array], saved: Sequence[Array], cotangent: Array, spec: Spec
-) -> list[Array]:
-    return maths.gradients(maths.reference_by_rows, operands, cotangent, spec)
-
-
-def without_residuals(out: Array) -> list[Array]:
-    """Says that no kernel made this result. A kernel that read these would give NaN."""
+def plain_forward(reference: Callable[..., Array], *operands: Array, spec: Spec) -> list[Array]:
+    """Its residuals say that no kernel made the result. A kernel that read them would give NaN."""
+    out = reference(*operands, spec=spec)
     return [out, *_residuals_of(out, -math.inf)]
+
+
+def plain_backward(reference: Callable[..., Array], *flat: Array, spec: Spec) -> list[Array]:
+    operands, _, (cotangent,) = parts(flat, spec)
+    return maths.gradients(reference, operands, cotangent, spec)
 
 
 def _residuals_of(out: Array, fill: float) -> list[Array]:

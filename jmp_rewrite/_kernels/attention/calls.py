@@ -41,11 +41,8 @@ def _calls(backend: Backend, args: KernelArgs) -> list[tuple[slice, KernelArgs]]
     count = -(-len(args.q) // backend.most_examples(args))
     size = -(-len(args.q) // count)
     batches = (slice(start, start + size) for start in range(0, len(args.q), size))
-    return [(examples, _padded(backend, _of_examples(args, examples))) for examples in batches]
-
-
-def _of_examples(args: KernelArgs, examples: slice) -> KernelArgs:
-    return jax.tree.map(lambda x: x[examples] if len(x) > 1 else x, args)
+    part = lambda examples: jax.tree.map(lambda x: x[examples] if len(x) > 1 else x, args)
+    return [(examples, _padded(backend, part(examples))) for examples in batches]
 
 
 def _padded(backend: Backend, args: KernelArgs) -> KernelArgs:

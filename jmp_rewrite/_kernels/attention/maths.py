@@ -5,6 +5,7 @@ Queries are `[*batch, rows, heads, groups, features]`, and keys and values are
 """
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -15,6 +16,7 @@ from jax import Array
 from jmp_rewrite._kernels import product_forms
 from jmp_rewrite._kernels.attention.steps import Spec, positions
 from jmp_rewrite._kernels.rows import Rows, map_tiles
+from jmp_rewrite._primitives import function_of
 
 VALUES_SCOPE = "values"  # Tells the second product from the first, for reports.
 _ROWS_AT_ONCE = 64  # Their scores then take about as much memory as the keys.
@@ -60,20 +62,9 @@ def reference_by_rows(q: Array, k: Array, v: Array, *arrays: Array, spec: Spec) 
     return map_tiles(length, size, in_rows, [of_queries], [tile], operands)[0].astype(q.dtype)
 
 
-def of_moving(
-    fun: Callable[..., Array], operands: Sequence[Array], spec: Spec
-) -> tuple[Callable[..., Array], list[Array]]:
-    """`fun` as a function of the operands that have gradients, and those."""
-
-    def partial(*moving: Array) -> Array:
-        new = dict(zip(spec.moving, moving, strict=True))
-        return fun(*(new.get(i, x) for i, x in enumerate(operands)), spec=spec)
-
-    return partial, [operands[i] for i in spec.moving]
-
-
 def gradients(
     fun: Callable[..., Array], operands: Sequence[Array], cotangent: Array, spec: Spec
 ) -> list[Array]:
-    partial, moving = of_moving(fun, operands, spec)
+    """Of the operands that a kernel has gradients for."""
+    partial, moving = function_of(functools.partial(fun, spec=spec), operands, spec.moving)
     return list(jax.vjp(partial, *moving)[1](cotangent))
