@@ -181,8 +181,7 @@ def _scan(eqn: JaxprEqn) -> Call:
         consts, carry, _ = map(len, eqn.params["ft_in"].unpack())
     else:
         consts, carry = eqn.params["num_consts"], eqn.params["num_carry"]
-    as_traced = _one_body(Kind.LOOP, "jaxpr", eqn).bind
-    return _scan_of(eqn, consts, carry, len(eqn.invars) - consts - carry)._replace(bind=as_traced)
+    return _scan_of(eqn, consts, carry, len(eqn.invars) - consts - carry)
 
 
 def _scan_of(eqn: JaxprEqn, shared: int, carried: int, scanned: int) -> Call:
@@ -195,7 +194,8 @@ def _scan_of(eqn: JaxprEqn, shared: int, carried: int, scanned: int) -> Call:
             return outputs[:carried], outputs[carried:]
 
         state, stacks = list(operands[shared:end]), list(operands[end:])
-        state, stacks = jax.lax.scan(step, state, stacks, length, reverse, unroll)
+        given = None if stacks else length  # JAX refuses a symbolic one.
+        state, stacks = jax.lax.scan(step, state, stacks, given, reverse, unroll)
         return [*state, *stacks]
 
     return Call(

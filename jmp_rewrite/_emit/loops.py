@@ -1,13 +1,13 @@
 """Sums in float32 the gradient of what every iteration of a loop reads, at any order.
 
-JAX sums it in the operand's dtype, and a long sum in half stops growing. So a half operand is
-widened if it has a tangent, and a frozen one is not. That leaves an outer derivative, as of a
-gradient penalty. It would find the frozen operand, or a cast that JAX has hoisted out of the loop,
+JAX sums it in the operand's dtype, and a long sum in half stops growing. So the loop reads a half
+operand's values as they are, and its tangent from a float32 stand-in. That leaves an outer
+derivative, as of a gradient penalty. It would find a half operand, or a cast that JAX has hoisted,
 so it takes a detour through a loop that rounds float32 operands anew in each iteration.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
@@ -16,24 +16,18 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jmp_rewrite import _compat
-from jmp_rewrite._compat import Call
 from jmp_rewrite._emit import detour
 from jmp_rewrite._ir.graph import (
     FLOAT32,
-    Builder,
-    Function,
-    Graph,
     Node,
-    Site,
-    Value,
     dependents,
     memoized,
 )
-from jmp_rewrite._ir.interpreter import Runnable, run
-from jmp_rewrite._ir.reasons import Note, Reason
+from jmp_rewrite._ir.interpreter import Runnable
+from jmp_rewrite._kernels.casts import cast
 from jmp_rewrite._plan.plan import Plan, Step
 
-_NOTE = Note(Reason.GRADIENT_SUMMED, added=True)
+_Read = Callable[[int, Sequence[Array]], Array]  # From an operand's position and a body's inputs.
 
 
 def needs_a_rule(step: Step) -> bool:
@@ -66,24 +60,38 @@ def bind(node: Node, bodies: Sequence[Runnable], operands: Sequence[Array]) -> l
     """`node` is the loop as it was traced."""
     call = node.call
     assert call is not None and call.bind is not None
-    loop, shared = call.bind, tuple(i for i in call.summed if node.inputs[i].is_float32)
-    halves = [i for i in shared if bodies[0].graph.inputs[i].is_half]
+    loop: Callable[..., list[Array]] = call.bind  # That of a loop takes any functions as bodies.
+    shared = [i for i in call.summed if node.inputs[i].is_float32]
     floats = [n for n, v in enumerate(node.outputs) if v.is_inexact]
 
-    def autocast(*operands: Array, wide: Sequence[int] = (), anew: bool = False) -> list[Array]:
-        graphs = [_rounding(b.graph, call, tuple(wide), anew) if wide else b.graph for b in bodies]
-        given = [_widened(x, node.site) if i in wide else x for i, x in enumerate(operands)]
-        return loop(list(map(Runnable, graphs)), given)
+    def widened(chosen: Sequence[int], read: _Read, *operands: Array) -> list[Array]:
+        """The loop on these operands in float32. `read` makes of each what the body takes."""
+
+        def step(body: Runnable, *inputs: Array) -> list[Array]:
+            return body(*(read(i, inputs) if i in chosen else x for i, x in enumerate(inputs)))
+
+        wide = [cast(x, FLOAT32) if i in chosen else x for i, x in enumerate(operands)]
+        return loop([functools.partial(step, body) for body in bodies], wide)
 
     def exact(*operands: Array) -> list[Array]:
-        results = autocast(*operands, wide=shared, anew=True)
+        def rounded_anew(i: int, inputs: Sequence[Array]) -> Array:
+            varying = [x for n, x in enumerate(inputs) if n not in call.summed]
+            return cast(_after(inputs[i], varying), operands[i].dtype)
+
+        results = widened(shared, rounded_anew, *operands)
         return [results[n] for n in floats]
 
     def jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[list[Array], list[Any]]:
         moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+        trained = [i for i in shared if i in moving and primals[i].dtype != FLOAT32]
+
+        def first_order(*operands: Array) -> list[Array]:
+            values = {i: lax.stop_gradient(operands[i]) for i in trained}
+            read = lambda i, inputs: _with_tangent_of(values[i], inputs[i])
+            return widened(trained, read, *operands)
+
         fixed = [lax.stop_gradient(x) if i in shared else x for i, x in enumerate(primals)]
-        fast = functools.partial(autocast, wide=[i for i in halves if i in moving])
-        results, out_tangents = _compat.jvp_of_nonzeros(fast, fixed, tangents)
+        results, out_tangents = _compat.jvp_of_nonzeros(first_order, fixed, tangents)
 
         avals = [jax.typeof(results[n]) for n in floats]
         given = [*primals, *(tangents[i] for i in moving)]
@@ -95,34 +103,19 @@ def bind(node: Node, bodies: Sequence[Runnable], operands: Sequence[Array]) -> l
                 out_tangents[n] += zero_tangent
         return results, out_tangents
 
-    return _compat.with_jvp(lambda *operands: autocast(*operands), jvp)(*operands)
+    return _compat.with_jvp(lambda *operands: loop(bodies, operands), jvp)(*operands)
 
 
-def _widened(x: Array, site: Site | None) -> Array:
-    """As a node, so that `explain` shows it with its reason."""
-    builder, given = Builder(), Value(jax.typeof(x))
-    wide = builder.cast(given, FLOAT32, site, Note(Reason.GRADIENT_SUMMED))
-    return run(Graph([given], builder.nodes, [wide]), [x])[0]
-
-
-def _rounding(body: Graph, loop: Call, wide: tuple[int, ...], anew: bool) -> Graph:
-    """Takes these inputs in float32. With `anew`, JAX cannot hoist what is made of them."""
-    builder = Builder()
-    inputs = [Value(v.aval_in(FLOAT32) if i in wide else v.aval) for i, v in enumerate(body.inputs)]
-    given, varying = list(inputs), [v for i, v in enumerate(inputs) if i not in loop.summed]
-    for i in wide:
-        if anew:
-            (given[i],) = builder.add(_AFTER, [given[i], *varying], [given[i].aval], None, _NOTE)
-        given[i] = builder.cast(given[i], body.inputs[i].dtype, None, _NOTE)
-    outputs = builder.inline(body, given)
-    return Graph(inputs, builder.nodes, outputs)
-
-
-def _after(x: Array, *others: Array) -> list[Array]:
+def _after(x: Array, others: Sequence[Array]) -> Array:
     """`x`, which JAX now takes to depend on the others. A barrier would change its varying axes."""
     aval = jax.typeof(x)
     nothing = lambda *_: [_compat.zeros(aval)]
-    return [x + detour.zeros(nothing, lax.stop_gradient(others), (), [aval])[0]]
+    return x + detour.zeros(nothing, lax.stop_gradient(others), (), [aval])[0]
 
 
-_AFTER = Function("after", _after)
+@jax.custom_jvp
+def _with_tangent_of(half: Array, wide: Array) -> Array:
+    return half
+
+
+_with_tangent_of.defjvp(lambda xs, tangents: (xs[0], cast(tangents[1], xs[0].dtype)))

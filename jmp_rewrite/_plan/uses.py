@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jmp_rewrite import _cost
 from jmp_rewrite._compat import Kind
 from jmp_rewrite._ir import expansions, products
-from jmp_rewrite._ir.graph import Node, Value, memoized
+from jmp_rewrite._ir.graph import Graph, Node, Value, memoized
 from jmp_rewrite._ir.ops import Family, OpClass
 from jmp_rewrite._ir.reasons import Reason
 from jmp_rewrite._plan import guards, needs, recurrences, storage
@@ -292,15 +292,22 @@ def _through_call(
         outputs[: len(carried)] = carried
     for i, use in zip(call.carried, outputs, strict=False):
         operands[i] = use  # The loop may not run at all.
-    expanded = _expansions(analysis) if analysis.rules.gives_a_rule_to(node) else set()
     for i in (*call.carried, *call.summed):
-        is_summed = sums_gradients and (i in call.carried or node.inputs[i] not in expanded)
+        is_summed = sums_gradients and not (
+            i in call.summed and _may_enter_in_half(analysis, node, i)
+        )
         if is_summed or not operands[i].is_storable:
             operands[i] = operands[i]._replace(readers=BY_ARITHMETIC.readers)
     return branch_outputs, operands
 
 
+def _may_enter_in_half(analysis: Analysis, call: Node, operand: int) -> bool:
+    """Its gradient is then rounded after the sum, and a trained weight's may not fit float16."""
+    rules = analysis.rules
+    fits = not rules.has_narrow_range or call.inputs[operand] in _expansions(analysis.graph)
+    return fits and rules.gives_a_rule_to(call)
+
+
 @memoized
-def _expansions(analysis: Analysis) -> set[Value]:
-    """These enter a loop in half. Such weights are seldom trained."""
-    return expansions.find(analysis.graph.nodes)
+def _expansions(graph: Graph) -> set[Value]:
+    return expansions.find(graph.nodes)

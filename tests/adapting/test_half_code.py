@@ -195,16 +195,18 @@ def test_a_trained_half_weights_gradient_is_summed_in_float32(name):
     assert actual.dtype == BF16 and error(actual, jax.grad(loss, 1)(ROWS, head.astype(F32))) < 0.01
 
 
-@each("name", LOOPS)
-def test_explain_says_why_a_weight_is_widened(name):
-    def says_so(argnums):
-        report = amp.explain(jax.grad(LOOPS[name], argnums))(ROWS, HEAD.astype(BF16))
-        return any("gradient is summed in float32" in op.reason for op in report.ops)
-
-    assert says_so(1) and not says_so(0)
-
-
 def test_stop_gradient_freezes_a_weight():
     f = lambda x, w: in_chunks(x, lax.stop_gradient(w))
     gradient = jax.grad(amp.autocast(f, dtype=BF16, half_inputs=True), (0, 1))
     assert head_dtypes_in_loops(gradient, ROWS, HEAD.astype(BF16)) == {"bfloat16"}
+
+
+def test_a_loop_with_an_effect_widens_a_weight_and_explain_says_why():
+    def noisy(chunk, head):
+        jax.debug.callback(lambda: None)
+        return loss(chunk, head)
+
+    f = lambda rows, head: lax.map(lambda chunk: noisy(chunk, head), rows.reshape(-1, 2, 16)).sum()
+    gradient, head = jax.grad(amp.autocast(f, dtype=BF16, half_inputs=True), 1), HEAD.astype(BF16)
+    assert error(as_planned(gradient)(ROWS, head), jax.grad(loss, 1)(ROWS, head.astype(F32))) < 0.01
+    assert any("summed in float32" in op.reason for op in amp.explain(gradient)(ROWS, head).ops)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import error
+from helpers import equations, error
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
@@ -110,3 +110,19 @@ def test_a_result_that_is_not_mapped_stays_so():
     gradient = jax.grad(amp.autocast(timed, dtype="bfloat16"), has_aux=True)
     _, time = jax.vmap(gradient, (None, 0), (0, None))(W, jnp.stack([X[:4], X[:4]]))
     assert time == 2
+
+
+@pytest.mark.parametrize("stored", ["bfloat16", "float32"])
+def test_a_trained_weight_is_not_saved_for_each_iteration(stored):
+    w, x = W.astype(stored), X[:, :6]
+    gradient = jax.grad(amp.autocast(LOOPS["scan"], dtype="bfloat16", half_inputs=True), (0, 1))
+    results = (v.aval for eqn in equations(gradient, w, x) for v in eqn.outvars)
+    assert (len(x), *w.shape) not in {aval.shape for aval in results}
+    assert error(jax.jit(gradient)(w, x), jax.grad(LOOPS["scan"], (0, 1))(W, x)) < 0.02
+
+
+def test_a_loop_of_symbolic_length_is_exported():
+    gradient = jax.jit(jax.grad(amp.autocast(LOOPS["scan"], dtype="bfloat16")))
+    xs = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 8, 8"), "float32")
+    exported = jax.export.export(gradient)(W, xs)
+    assert error(exported.call(W, X), jax.grad(LOOPS["scan"])(W, X)) < 0.02
