@@ -62,7 +62,8 @@ class Detached:
     def attach(self, call: Any) -> Any:
         """Inside the trace: the function and its arguments."""
         *call, state = call
-        self.copies = self.originals and _nodes(_nnx().merge(self.graphdef, state, copy=True))
+        roots = _nnx().merge(self.graphdef, state, copy=True) if self.originals else []
+        self.copies = _nodes(roots)
         for copy, original in zip(self.copies, self.originals, strict=True):
             if _is_variable(original) and isinstance(ref := original.get_raw_value(), jax.Ref):
                 copy.set_raw_value(ref)  # Flax has copied it, and writes would go to the copy.
@@ -158,9 +159,7 @@ def _same(value: Any, flat_before: Any) -> bool:
 
 def _hide(tree: Any, nodes: list[Any]) -> Any:
     stand_ins = {id(node): _Node(i) for i, node in enumerate(nodes)}
-    return jax.tree.map(
-        lambda x: stand_ins.get(id(x), x), tree, is_leaf=lambda x: id(x) in stand_ins
-    )
+    return jax.tree.map(lambda x: stand_ins.get(id(x), x), tree, is_leaf=_is_node)
 
 
 def _reveal(tree: Any, nodes: list[Any]) -> Any:

@@ -85,9 +85,7 @@ def quantize_inputs(
                 id(x): _quantized.quantize(x, chosen[id(x)], n, advance) for n, x in arrays.items()
             }
         replaced = call.with_leaves(new)
-        return tuple(
-            (replaced if i in positions else call.arguments)[i] for i in range(len(replaced))
-        )
+        return tuple(replaced[i] if i in positions else x for i, x in enumerate(call.arguments))
 
     return quantize
 
@@ -111,9 +109,8 @@ def _layout(
     bits = 8 if any(reading.is_at_an_end for reading in readings) else bits
     # Any axis gives the right values. One that holds no output channel gives the least error.
     summed, kept, _ = max(readings, key=lambda reading: bool(reading.summed - reading.kept))
-    return Layout.of(
-        shape, bits, sorted(summed - kept or summed or [len(shape) - 1]), not summed - kept
-    )
+    axes = sorted(summed - kept or summed or [len(shape) - 1])
+    return Layout.of(shape, bits, axes, mixed=not summed - kept)
 
 
 def paths_of(arguments: Sequence[Any]) -> dict[int, list[str]]:
@@ -133,11 +130,9 @@ def _spelled(path: KeyPath) -> str:
 
 def _matching(globs: Sequence[str], paths: dict[int, list[str]]) -> set[int]:
     found: set[int] = set()
+    spellings = [(key, root + path) for key in paths for path in paths[key] for root in ("", "/")]
     for glob in globs:
-        matches = lambda path, glob=glob: any(
-            fnmatch.fnmatchcase(p, glob) for p in (path, f"/{path}")
-        )
-        if not (matched := {key for key, names in paths.items() if any(map(matches, names))}):
+        if not (matched := {key for key, path in spellings if fnmatch.fnmatchcase(path, glob)}):
             examples = [names[0] for names in paths.values()][-3:]
             raise ValueError(
                 f"keep entry {glob!r} matches no array. Paths look like {examples}, and a glob "

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from jmp_rewrite._fuse.precision import wide
 from jmp_rewrite._ir import axes, products
 from jmp_rewrite._ir.graph import FLOAT32, Builder, Graph, Node, Value, memoized
 from jmp_rewrite._ir.ops import Family, OpClass
@@ -53,14 +54,13 @@ def readings(graph: Graph, policy: Policy) -> list[list[_Found]]:
 @memoized
 def _in_float32(graph: Graph) -> Graph:
     """Code that casts by hand, as if it did not: the plan then says what is sensitive in it too."""
-    builder, aval = Builder(), lambda v: v.aval_in(FLOAT32) if v.is_half else v.aval
+    builder, inputs = Builder(), [Value(wide(v)) for v in graph.inputs]
 
-    def visit(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        inputs = [builder.cast(v, FLOAT32, node.site, None) if v.is_half else v for v in inputs]
+    def visit(node: Node, given: Sequence[Value]) -> Sequence[Value]:
+        operands = [builder.cast(v, FLOAT32, node.site, None) if v.is_half else v for v in given]
         bodies = list(map(_in_float32, node.bodies))
-        return builder.copy(node, inputs, list(map(aval, node.outputs)), bodies=bodies)
+        return builder.copy(node, operands, list(map(wide, node.outputs)), bodies=bodies)
 
-    inputs = [Value(aval(v)) for v in graph.inputs]
     outputs = builder.inline(graph, inputs, visit)
     return Graph(inputs, builder.nodes, outputs)
 
@@ -69,20 +69,17 @@ def _follow(
     analysis: Analysis, uses: Uses, start: Value, labels: _Labels, found: list[_Found]
 ) -> dict[int, _Labels]:
     """Adds to `found` the readers of a value, and gives the graph's outputs that are made of it."""
-    graph, pending, seen = analysis.graph, [(start, labels)], {start}
-    returned: dict[int, _Labels] = {}
+    graph, made, pending = analysis.graph, {start: labels}, [start]
     while pending:
-        value, labels = pending.pop()
-        returned |= {n: labels for n, v in enumerate(graph.outputs) if v is value}
+        value = pending.pop()
         for node in filter(None, graph.readers[value]):
+            step = _through_call if node.call else _through_op
             for i in (i for i, v in enumerate(node.inputs) if v is value):
-                step = _through_call if node.call else _through_op
-                made = [
-                    (v, x) for v, x in step(analysis, uses, node, i, labels, found) if v not in seen
-                ]
-                seen.update(v for v, _ in made)
-                pending += made
-    return returned
+                results = step(analysis, uses, node, i, made[value], found)
+                new = {v: labels for v, labels in results if v not in made}
+                made.update(new)
+                pending += new
+    return {n: made[v] for n, v in enumerate(graph.outputs) if v in made}
 
 
 def _through_call(
@@ -104,9 +101,8 @@ def _through_op(
     op_class, reason = analysis.classes[node]
     if node.is_product:
         if op_class is not OpClass.ALLOW or node in uses.kept:
-            found.append(
-                Refusal(f"a float32 product reads it: {uses.kept.get(node, reason).value}")
-            )
+            why = uses.kept.get(node, reason).value
+            found.append(Refusal(f"a float32 product reads it: {why}"))
         elif not node.computes_cotangents:
             is_last = not uses.of(node.outputs[0]).before_a_layer
             found.append(_reading(labels, products.summed_axes(node, i), is_last))
@@ -126,31 +122,26 @@ def _looks_up_rows(gather: Node) -> bool:
 
 
 def _reading(labels: _Labels, summed: Sequence[int], is_at_an_end: bool) -> Reading:
-    held = lambda flag: frozenset().union(
-        *(x for a, x in enumerate(labels) if (a in summed) == flag)
-    )
-    return Reading(held(True), held(False), is_at_an_end)
+    held = lambda places: frozenset(axis for place in places for axis in labels[place])
+    return Reading(held(summed), held(set(range(len(labels))) - set(summed)), is_at_an_end)
+
+
+def _spans(shape: Sequence[int]) -> list[tuple[int, int]]:
+    """For each axis, the size of all before it, and that times its own."""
+    return list(itertools.pairwise(itertools.accumulate(shape, operator.mul, initial=1)))
 
 
 def _moved(node: Node, i: int, labels: _Labels, result: Value) -> _Labels:
     old, new, nothing = node.inputs[i].shape, result.shape, frozenset[int]()
     places: Sequence[int | None] | None = axes.moved_axes(node)
     if node.name == "reshape" and places is None:
-        spans = lambda shape: list(
-            itertools.pairwise([1, *itertools.accumulate(shape, operator.mul)])
-        )
-        return tuple(
-            nothing.union(
-                *(x for x, (a, b) in zip(labels, spans(old), strict=True) if max(a, c) < min(b, d))
-            )
-            for c, d in spans(new)
-        )
+        olds = list(zip(labels, _spans(old), strict=True))
+        overlapping = lambda c, d: (x for x, (a, b) in olds if max(a, c) < min(b, d))
+        return tuple(nothing.union(*overlapping(*span)) for span in _spans(new))
     if node.name == "gather":
         dims = node.params["dimension_numbers"]
-        dropped, offsets = (
-            (*dims.collapsed_slice_dims, *dims.operand_batching_dims),
-            iter(dims.offset_dims),
-        )
+        dropped = (*dims.collapsed_slice_dims, *dims.operand_batching_dims)
+        offsets = iter(dims.offset_dims)
         places = [None if a in dropped else next(offsets) for a in range(len(old))]
     elif node.name == "stack":
         places = [a + (a >= node.params["axis"]) for a in range(len(old))]

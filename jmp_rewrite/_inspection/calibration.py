@@ -56,7 +56,14 @@ def calibrate(
     if not 0 < rtol < math.inf:
         raise ValueError(f"rtol must be positive and finite, got {rtol!r}. The default is 1e-2.")
     trial = Trial.first("calibrate", subject, map(_as_arguments, batches))
-    _check_batches(trial)
+    if not trial.batches:
+        raise ValueError("batches is empty. Pass at least one tuple of arguments.")
+    for number, batch in enumerate(trial.batches):
+        if not all_finite(batch.expected):
+            raise ValueError(
+                f"The outputs for batch {number} are not finite in float32, so no policy can mend "
+                "them. Check the model and the data first, with jax_debug_nans."
+            )
     trial = keep_out_of_range(trial, lambda r: r.row.headroom < _HEADROOM, rtol)
     if trial.error > rtol and trial.policy.dtype == "float8":
         float8_roundings = Simulation(trial.programs, trial.batches, only_float8=True)
@@ -81,17 +88,6 @@ def _as_arguments(batch: Sequence[Any]) -> Arguments:
         )
     # NumPy token ids would otherwise be constants, and each batch another program.
     return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, batch), {}
-
-
-def _check_batches(trial: Trial) -> None:
-    if not trial.batches:
-        raise ValueError("batches is empty. Pass at least one tuple of arguments.")
-    for number, batch in enumerate(trial.batches):
-        if not all_finite(batch.expected):
-            raise ValueError(
-                f"The outputs for batch {number} are not finite in float32, so no policy can mend "
-                "them. Check the model and the data first, with jax_debug_nans."
-            )
 
 
 def _keep_until_within(

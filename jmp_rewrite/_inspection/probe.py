@@ -16,6 +16,7 @@ import numpy as np
 from jmp_rewrite import _compat
 from jmp_rewrite._boundary import is_half
 from jmp_rewrite._compat import Aval, Kind
+from jmp_rewrite._fuse.precision import wide
 from jmp_rewrite._inspection import iterations
 from jmp_rewrite._inspection.iterations import Scan
 from jmp_rewrite._inspection.program import Program, compiled
@@ -132,7 +133,7 @@ class _Body:
         return [self.builder.cast(v, FLOAT32, None, None) if v.is_half else v for v in values]
 
     def _visit(self, visit: Visit, operands: list[Value]) -> Sequence[Value]:
-        node, avals = visit.node, list(map(_wide_aval, visit.node.outputs))
+        node, avals = visit.node, list(map(wide, visit.node.outputs))
         if node.call and node.call.kind not in (Kind.LOOP, Kind.REGION):
             return self._inline(node.bodies[0], operands, visit)
         if node.call:
@@ -164,7 +165,7 @@ class _Body:
         bodies = []
         for body, branch in zip(node.bodies, call.branches, strict=True):
             sources = zip(body.inputs, branch.operands, strict=True)
-            inputs = {Value(_wide_aval(v)): self._passes[operands[i]] for v, i in sources}
+            inputs = {Value(wide(v)): self._passes[operands[i]] for v, i in sources}
             bodies.append(_Body(self.owner, scans, inputs).build(body, visit))
         if not scans:
             return self.builder.copy(node, operands, avals, bodies=bodies)
@@ -194,13 +195,13 @@ class _Body:
         return result
 
     def _in_float32(self, visit: Visit, operands: list[Value]) -> Sequence[Value]:
-        node, avals = visit.node, list(map(_wide_aval, visit.node.outputs))
+        node, avals = visit.node, list(map(wide, visit.node.outputs))
         for i, v in enumerate(node.inputs if visit.is_rewritten and node.is_product else ()):
             if v.is_half and self._rounded_for.get(x := operands[i]) != visit.path:
                 read = Rounding(visit, v.dtype, i, self._passes[x], self.scans, first=False)
                 operands[i] = self._see(x, read)
-        wide = {k: FLOAT32 for k in _DTYPE_PARAMS if (node.params.get(k) or FLOAT32) in HALVES}
-        results = self.builder.copy(node, operands, avals, params={**node.params, **wide})
+        dtypes = {k: FLOAT32 for k in _DTYPE_PARAMS if (node.params.get(k) or FLOAT32) in HALVES}
+        results = self.builder.copy(node, operands, avals, params={**node.params, **dtypes})
         if not visit.is_rewritten or node.op.op_class in (OpClass.CLEAR, None):
             return results
         belongs_to = self._pass_of_results(visit, operands)
@@ -224,10 +225,6 @@ class _Body:
 def _is_exact(value: Value, half: np.dtype) -> bool:
     with np.errstate(over="ignore"):
         return value.scalar is not None and float(half.type(value.scalar)) == value.scalar
-
-
-def _wide_aval(value: Value) -> Aval:
-    return value.aval_in(FLOAT32) if value.is_half else value.aval
 
 
 def _as_traced(node: Node, *operands: jax.Array) -> list[jax.Array]:

@@ -6,19 +6,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax.typing import DTypeLike
 
 from jmp_rewrite import _boundary, _compat, _switches
 from jmp_rewrite._autocast import Autocast, interceptor
 from jmp_rewrite._backward.tangent_map import tangent_map_p
 from jmp_rewrite._boundary import Traced
-from jmp_rewrite._compat import eval_jaxpr
 from jmp_rewrite._inputs.tracing import TracedCall
 from jmp_rewrite._inspection import fusions
 from jmp_rewrite._inspection.walk import Visit, walk
-from jmp_rewrite._ir import build, interpreter, marks, products
+from jmp_rewrite._ir import build, marks, products
 from jmp_rewrite._ir.graph import Builder, Function, Graph, Node, Value, memoized, transform
+from jmp_rewrite._ir.interpreter import Runnable
 from jmp_rewrite._kernels import attention, float8
 from jmp_rewrite._kernels.products import half_product_p
 from jmp_rewrite._policy import FULL_DTYPES, Policy
@@ -121,7 +120,7 @@ class Program:
 
 def compiled(traced: Traced, graph: Graph | None = None) -> Compiled:
     """The traced function, or a graph of the same inputs, with every rounding kept."""
-    run = interpreter.Runnable(graph) if graph else functools.partial(eval_jaxpr, traced.jaxpr)
+    run = Runnable(graph) if graph else functools.partial(_compat.eval_jaxpr, traced.jaxpr)
     jitted = jax.jit(run, compiler_options=_COMPILER_OPTIONS)
     return lambda arguments: jitted(*traced.inputs[: traced.closed_over], *arguments)
 
@@ -140,36 +139,32 @@ def _expanded(graph: Graph) -> Graph:
     def visit(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         if node.primitive in attention.THROUGH_XLA:
             return fusions.expand(builder, node, inputs)
-        if node.primitive not in (tangent_map_p, half_product_p):
-            return builder.copy(node, inputs, bodies=list(map(_expanded, node.bodies)))
-
-        params, float8_dtypes = node.params, ()
+        if node.primitive is tangent_map_p:
+            return builder.inline(_implementation(node), inputs)
         if node.primitive is half_product_p:
-            float8_dtypes = params["product"].quantized
-            params = {**params, "product": params["product"].unquantized()}
-
-        def compute(*operands: jax.Array) -> list[jax.Array]:
-            return jax.tree.leaves(node.primitive.impl(*operands, **params))
-
-        def quantized(operand: int, v: Value, dtype: np.dtype, summed: Sequence[int]) -> Value:
-            note = node.note and node.note._replace(added=True, operand=operand)
-            avals = [v.aval_in(dtype)]
-            return builder.add(_QUANTIZE, [v], avals, node.site, note, dtype=dtype, summed=summed)[
-                0
-            ]
-
-        def copy(inner: Node, operands: Sequence[Value]) -> Sequence[Value]:
-            source = inner if node.primitive is tangent_map_p else node
-            if float8_dtypes and inner.is_product:
-                operands = [
-                    quantized(i, v, dtype, products.contracting_axes(inner)[i])
-                    for i, (v, dtype) in enumerate(zip(operands, float8_dtypes, strict=True))
-                ]
-            return builder.copy(inner, operands, site=source.site, note=source.note)
-
-        assert node.site is not None
-        with node.site.context.manager:
-            body = build.restore(_compat.trace_body(compute, [v.aval for v in node.inputs]))
-        return builder.inline(_expanded(body), inputs, copy)
+            return _expand_product(builder, node, inputs)
+        return builder.copy(node, inputs, bodies=list(map(_expanded, node.bodies)))
 
     return transform(graph, visit)
+
+
+def _expand_product(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+    product, site, note = node.params["product"], node.site, node.note
+
+    def copy(inner: Node, given: Sequence[Value]) -> Sequence[Value]:
+        operands = list(given)
+        for i, dtype in enumerate(product.quantized if inner.is_product else ()):
+            added = note and note._replace(added=True, operand=i)
+            params = dict(dtype=dtype, summed=products.contracting_axes(inner)[i])
+            avals = [given[i].aval_in(dtype)]
+            (operands[i],) = builder.add(_QUANTIZE, [given[i]], avals, site, added, **params)
+        return builder.copy(inner, operands, site=site, note=note)
+
+    return builder.inline(_implementation(node, product=product.unquantized()), inputs, copy)
+
+
+def _implementation(node: Node, **changes: object) -> Graph:
+    assert node.site is not None
+    compute = lambda *xs: jax.tree.leaves(node.primitive.impl(*xs, **{**node.params, **changes}))
+    with node.site.context.manager:
+        return _expanded(build.restore(_compat.trace_body(compute, [v.aval for v in node.inputs])))
