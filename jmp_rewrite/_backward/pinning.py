@@ -7,6 +7,7 @@ from jax.extend.core import primitives
 
 from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, transform
 from jmp_rewrite._ir.ops import Cost
+from jmp_rewrite._kernels.layouts import ROW_MAJOR
 
 
 def behind_barriers(recomputed: Sequence[Node], computed: set[Value]) -> set[Value]:
@@ -36,6 +37,21 @@ def waits_for_its_cotangent(recomputed: Sequence[Node]) -> bool:
     XLA would otherwise recompute it early, and keep its float32 intermediates for other readers.
     """
     return any(node.op.cost is not Cost.VIEW for node in recomputed)
+
+
+def weights_in_rows(builder: Builder, nodes: Sequence[Node], saved: Sequence[Value]) -> list[Value]:
+    """The saved values, with a fixed layout for those that have the shape of a softmax.
+
+    A loop would stack them as the scores' product wrote them. If that is transposed, as with
+    grouped heads, XLA copies the whole stack for the backward pass.
+    """
+    shapes = {node.outputs[0].shape for node in nodes if node.name == "softmax"}
+    return [
+        builder.add(ROW_MAJOR, [v], [v.aval], v.node.site, v.node.note)[0]
+        if v.node and v.shape in shapes
+        else v
+        for v in saved
+    ]
 
 
 def round_like_the_backward_pass(forward: Graph, saved: set[Value]) -> Graph:

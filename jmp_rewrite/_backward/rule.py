@@ -12,7 +12,7 @@ from jmp_rewrite import _compat, _peephole
 from jmp_rewrite._backward import cut, pinning
 from jmp_rewrite._backward.derive import Derivative, derive
 from jmp_rewrite._backward.tangent_map import tangent_map_p
-from jmp_rewrite._ir.graph import Graph, Value, live, subgraph
+from jmp_rewrite._ir.graph import Builder, Graph, Value, live, pruned, subgraph
 from jmp_rewrite._ir.interpreter import run
 
 
@@ -52,8 +52,9 @@ def _save_and_recompute(
     saved += [v for v in reads if isinstance(v.constant, jax.core.Tracer)]
     recomputed = [node for node in nodes if node.outputs[0] not in derivative.linear]
 
-    outputs = derivative.outputs + saved
-    forward = Graph(derivative.inputs, live(derivative.nodes, outputs), outputs)
+    builder = Builder()
+    outputs = derivative.outputs + pinning.weights_in_rows(builder, derivative.nodes, saved)
+    forward = pruned(Graph(derivative.inputs, derivative.nodes + builder.nodes, outputs))
     forward = pinning.round_like_the_backward_pass(forward, set(pinning.sources(recomputed)))
     results, count = run(_peephole.finished(forward, True), primals), len(derivative.outputs)
     if not nonzero:

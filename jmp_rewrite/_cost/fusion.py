@@ -14,11 +14,13 @@ from jmp_rewrite._ir.ops import Cost, Family
 
 _MAX_EPILOGUE_TERMS = 2  # A bias and a side input.
 # Each result is its operand's buffer. XLA picks layouts so that a transposition moves nothing.
-_ALIASES = frozenset(["optimization_barrier", "transpose", "name", "product_form"])
+_ALIASES = frozenset(["optimization_barrier", "transpose", "row_major", "name", "product_form"])
 _PLACEMENTS = frozenset(["pvary", "sharding_constraint", "device_put"])
 _COSTLY = (Family.EXP, Family.LOG, Family.SQUASH, Family.PERIODIC)  # XLA computes these once.
 # A value is made again from sources of up to this many times its size, as with a norm's statistics.
 _MOST_SOURCE_BYTES = 1.05
+# XLA splits a sum across more rows than this among cores, and more results than this fill them.
+_MOST_IN_A_SMALL_SUM = 4096
 
 
 def cost_of(node: Node) -> Cost:
@@ -102,8 +104,8 @@ def waiting(nodes: Sequence[Node]) -> set[Value]:
 def stored(graph: Graph) -> set[Value]:
     """The values that running a graph puts in memory.
 
-    They are its outputs, what library calls read, what kernels that do not fuse write, and what
-    several stages read, unless each can make it again from no more bytes.
+    They are its outputs, what library calls read, what kernels that do not fuse write, the terms of
+    small sums, and what several stages read, unless each can make it again from no more bytes.
     """
     stage, leaves = stages(graph.nodes), _leaves(graph)
     found = set(map(buffer_of, graph.outputs))
@@ -111,6 +113,8 @@ def stored(graph: Graph) -> set[Value]:
     for node in reversed(graph.nodes):
         if node.name == "optimization_barrier" or reads_from_memory(node):
             found.update(map(buffer_of, node.inputs))
+        if _leaves_cores_idle(node) and _takes_work(node.inputs[0], leaves):
+            found.add(buffer_of(node.inputs[0]))
         if is_a_view(node):
             for result, operand in zip(node.outputs, node.inputs, strict=False):
                 read_in[operand] |= read_in[result]
@@ -125,6 +129,20 @@ def stored(graph: Graph) -> set[Value]:
         for v in node.inputs:
             read_in[v] |= needed_in
     return found
+
+
+def _leaves_cores_idle(node: Node) -> bool:
+    """As a group norm's sums do. XLA computes what they add up in a kernel that fills the GPU."""
+    if not reduces_across_rows(node):
+        return False
+    terms, results = node.inputs[0].size, node.outputs[0].size
+    return results <= _MOST_IN_A_SMALL_SUM and terms <= _MOST_IN_A_SMALL_SUM * results
+
+
+def _takes_work(value: Value, leaves: Mapping[Value, set[Value]]) -> bool:
+    """Whether it is more than a cheap function of one tensor."""
+    tensors = [leaf for leaf in leaves.get(value, ()) if leaf.size == value.size]
+    return len(tensors) > 1 or bool(value.node and value in tensors)
 
 
 def _leaves(graph: Graph) -> dict[Value, set[Value]]:

@@ -9,11 +9,15 @@ from jax.interpreters import mlir
 
 from jmp_rewrite import _primitives
 from jmp_rewrite._compat import stablehlo
+from jmp_rewrite._ir.graph import Function
 
 
 def row_major(x: jax.Array) -> jax.Array:
     """`x`, in that layout unless the constraint would gather its shards or stop an export."""
     return _row_major_p.bind(x)
+
+
+ROW_MAJOR = Function("row_major", lambda x: [row_major(x)])  # As a graph's node.
 
 
 def _lower(ctx: mlir.LoweringRuleContext, x: Any) -> Sequence[Any]:

@@ -10,14 +10,12 @@ import jax
 
 from jmp_rewrite import _cost
 from jmp_rewrite._ir import expansions, products
-from jmp_rewrite._ir.graph import Builder, Function, Graph, Node, Value, pruned, replacing
+from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, pruned, replacing
 from jmp_rewrite._ir.reasons import Note, Reason
-from jmp_rewrite._kernels.layouts import row_major
+from jmp_rewrite._kernels.layouts import ROW_MAJOR
 from jmp_rewrite._peephole import marking
 
 _NOTE = Note(Reason.EXPANDED, added=True)
-# For 4-bit codes, which XLA wants a matmul to sum along their last axis.
-_ROW_MAJOR = Function("row_major", lambda x: [row_major(x)])
 
 
 def expand_just_in_time(graph: Graph, differentiated: bool) -> Graph:
@@ -31,8 +29,9 @@ def expand_just_in_time(graph: Graph, differentiated: bool) -> Graph:
             *held, operands[1 - i] = builder.barrier([*held, inputs[1 - i]], node.site, _NOTE)
 
         def copy(step: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+            # XLA wants a matmul to sum 4-bit codes along their last axis.
             if step.is_cast and jax.dtypes.itemsize_bits(inputs[0].dtype) < 8:
-                inputs = builder.add(_ROW_MAJOR, inputs, [inputs[0].aval], step.site, _NOTE)
+                inputs = builder.add(ROW_MAJOR, inputs, [inputs[0].aval], step.site, _NOTE)
             return builder.copy(step, inputs)
 
         (operands[i],) = builder.inline(recipe, held, copy)

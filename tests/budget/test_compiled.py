@@ -7,7 +7,7 @@ import pytest
 
 import jmp_rewrite as amp
 from benchmarks import h100, memory_budget
-from benchmarks.models import GPT, TINY, DenseNet, Experts, Llama, LoRA, ResNet
+from benchmarks.models import GPT, TINY, DenseNet, Experts, Llama, LoRA, ResNet, UNet
 
 pytestmark = pytest.mark.slow
 MODELS = {
@@ -27,7 +27,7 @@ def test_the_compiled_peak_follows_the_budget_and_the_estimate(name):
         temporaries.append(h100.cost_of(gradient, *model.shapes()).temp_bytes)
         memory = amp.explain(gradient)(*model.shapes()).memory
         compiled = memory.arguments + memory.by_argument["args[0]"] + temporaries[-1]
-        assert memory.peak == pytest.approx(compiled, rel=0.15 if name == "llama" else 0.1)
+        assert memory.peak == pytest.approx(compiled, rel=0.1)
     assert temporaries[1] / temporaries[0] == pytest.approx(0.6, rel=0.15)
 
 
@@ -38,9 +38,10 @@ def test_the_compiled_peak_follows_the_budget_and_the_estimate(name):
         Experts(),
         LoRA(),
         DenseNet(depths=(6,)),
+        UNet(),
         GPT(layers=1, width=4096, vocabulary=8192, heads=32),
     ],
-    ids=["experts", "lora", "densenet", "wide"],
+    ids=["experts", "lora", "densenet", "unet", "wide"],
 )
 def test_the_peak_is_within_a_tenth_of_the_compilers(model):
     policy = amp.Policy(dtype="bfloat16", attention="tokamax")
@@ -50,6 +51,17 @@ def test_the_peak_is_within_a_tenth_of_the_compilers(model):
         memory = amp.explain(gradient)(*model.shapes()).memory
     compiled = memory.arguments + memory.by_argument["args[0]"] + temporaries
     assert memory.peak == pytest.approx(compiled, rel=0.1)
+
+
+@pytest.mark.skipif(not h100.available(), reason="needs the h100 extra")
+def test_a_loop_does_not_transpose_its_stack_of_attention_weights():
+    def temporaries(kv_heads):
+        model = Llama(layers=8, vocabulary=1024, kv_heads=kv_heads)
+        policy = amp.Policy(dtype="bfloat16", attention="off")
+        gradient = jax.grad(amp.autocast(lambda *args: model.loss(*args)[0], policy=policy))
+        return h100.cost_of(gradient, *model.shapes()).temp_bytes
+
+    assert temporaries(4) < temporaries(16)
 
 
 @pytest.mark.parametrize("name", ["llama", "resnet50"])

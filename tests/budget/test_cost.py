@@ -97,6 +97,23 @@ def test_a_value_that_two_stages_read_is_stored_unless_it_is_cheap_to_make_again
     assert matrices(centered(lambda x: 2 * x), shape(N, N)) == 0
 
 
+@pytest.mark.parametrize(
+    ("terms", "examples", "rows", "is_stored"),
+    [
+        (lambda x, y: (x - 1) * y, 32, 4096, True),
+        (lambda x, y: jax.nn.silu(x), 32, 4096, True),
+        (lambda x, y: (x - 1) ** 2, 32, 4096, False),
+        (lambda x, y: (x - 1) * y, 256, 4096, False),
+        (lambda x, y: (x - 1) * y, 32, 16384, False),
+    ],
+)
+def test_a_sum_that_leaves_cores_idle_reads_its_terms_from_memory(terms, examples, rows, is_stored):
+    """As compiled for an H100."""
+    x = shape(examples, rows, 128)
+    found = matrices(lambda x, y: terms(x, y).sum(1), x, x) * N * N / x.size
+    assert round(found) == is_stored
+
+
 def test_a_result_lends_its_buffer_until_it_is_made():
     """The first product is held where the last one will be. The second is read to make that."""
     f = lambda x, w: ((x @ w) @ w) @ w
