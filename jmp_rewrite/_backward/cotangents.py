@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jmp_rewrite import _cost
+from jmp_rewrite._cost.fusion import reduces_across_rows
 from jmp_rewrite._ir.graph import FLOAT32, Builder, Graph, Node, Value, dependents, pruned
 from jmp_rewrite._ir.ops import Cost, Family
 from jmp_rewrite._ir.reasons import Note, Reason
@@ -116,7 +116,7 @@ def _select_in_half(builder: Builder, node: Node, inputs: Sequence[Value], half:
 
 
 def _sums(node: Node) -> bool:
-    return node.name == "reduce_sum" and _cost.reduces_across_rows(node)
+    return node.name == "reduce_sum" and reduces_across_rows(node)
 
 
 def _added(node: Node) -> bool:

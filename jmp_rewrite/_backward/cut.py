@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csgraph, csr_array
 
-from jmp_rewrite import _cost
 from jmp_rewrite._backward.derive import Derivative
+from jmp_rewrite._cost.fusion import buffer_of, cost_of, fuses, is_a_view, reads_from_memory, stored
 from jmp_rewrite._ir import expansions
 from jmp_rewrite._ir.graph import Graph, Node, Value, live, needed_for
 from jmp_rewrite._ir.ops import Cost
@@ -45,8 +45,8 @@ def choose_saved(derivative: Derivative) -> list[Value]:
     if not (wanted := list(dict.fromkeys(reads))):
         return []
     forward = live(derivative.nodes, derivative.outputs)
-    operands = {_cost.buffer_of(v) for n in linear if _cost.reads_from_memory(n) for v in n.inputs}
-    in_memory = _cost.stored(Graph(derivative.inputs, forward, derivative.outputs))
+    operands = {buffer_of(v) for n in linear if reads_from_memory(n) for v in n.inputs}
+    in_memory = stored(Graph(derivative.inputs, forward, derivative.outputs))
     prices = _prices(wanted, in_memory, operands, {v for v in derivative.outputs if v.is_half})
     saved = _minimum_cut(prices, wanted)
 
@@ -70,7 +70,7 @@ def _prices(
     def saving(v: Value) -> float:
         if v.node is None or v in held:  # The caller or a later product holds it anyway.
             return v.bytes
-        return v.bytes * (_TRAFFIC_PER_BYTE_HELD + (1 if _cost.buffer_of(v) in in_memory else 2))
+        return v.bytes * (_TRAFFIC_PER_BYTE_HELD + (1 if buffer_of(v) in in_memory else 2))
 
     prices = {v: _Price(saving(v)) for v in wanted}
     sources: dict[Value, list[Value]] = {}  # The tensors that a kernel making it would read.
@@ -87,7 +87,7 @@ def _prices(
             recomputing = _TRAFFIC_PER_FUSED_BYTE * v.bytes
             if v in operands:  # Written again, then read by the product.
                 recomputing += 2 * v.bytes + sum(source.bytes for source in read)
-            elif (v in in_memory and not _cost.is_a_view(node)) or not _cost.fuses(node):
+            elif (v in in_memory and not is_a_view(node)) or not fuses(node):
                 recomputing += sum(source.bytes for source in read)
             prices[v] = _Price(saving(v), recomputing)
     return prices
@@ -121,4 +121,4 @@ def _recomputable(node: Node) -> bool:
     if node.name in ("eq", "ne") and node.inputs[0].is_inexact:
         # Finding a maximum again by equality would fail on a difference in the last bit.
         return len(_data(node)) == 1
-    return _cost.cost_of(node) <= Cost.REDUCTION
+    return cost_of(node) <= Cost.REDUCTION

@@ -5,9 +5,9 @@ from typing import Any
 
 from jax.extend.core import primitives
 
-from jmp_rewrite import _cost
 from jmp_rewrite._backward import by_jax, pinning
 from jmp_rewrite._compat import Aval
+from jmp_rewrite._cost.fusion import reads_from_memory
 from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, dependents, needed_for
 from jmp_rewrite._ir.reasons import Note, Reason
 from jmp_rewrite._kernels.products import half_product_p
@@ -46,7 +46,7 @@ class _Transposer:
         self.saved = {v: Value(v.aval) for v in graph.inputs if v not in self.linear}
         self.cotangents: dict[Value, Value] = {}
         linear = [node for node in graph.nodes if node.outputs[0] in self.linear]
-        fused = (v for n in linear if not _cost.reads_from_memory(n) for v in n.inputs)
+        fused = (v for n in linear if not reads_from_memory(n) for v in n.inputs)
         shared = needed_for([v for v in fused if v not in self.linear])
         self._hidden = pinning.behind_barriers(shared, computed)
         self._known: dict[Value, Value] = {}
@@ -70,7 +70,7 @@ class _Transposer:
         known = [v for v in node.inputs if v not in self.linear]
         wanted = [v for v, p in zip(known, piece.inputs, strict=False) if piece.readers[p]]
         given: Sequence[Value] = [ct for ct in cotangents if ct]
-        if _cost.reads_from_memory(node):
+        if reads_from_memory(node):
             values, given = self._just_in_time(node, wanted, given)
         else:
             values = self._recompute(wanted)

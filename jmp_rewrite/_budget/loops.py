@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jmp_rewrite import _cost
 from jmp_rewrite._budget import pieces, profiles
 from jmp_rewrite._budget.profiles import Role, Traits
 from jmp_rewrite._budget.schedules import END, MAX_DEPTH, Schedule, frontier
 from jmp_rewrite._compat import Call, NewBody
+from jmp_rewrite._cost.roofline import seconds_to_move
 from jmp_rewrite._plan.plan import Plan, Step
 
 _MOST_SPLITS = 16
@@ -91,7 +91,7 @@ def schedules(
             saved += run.length * sliced
             peak += (run.length + length) * sliced
             copied += 2 * sliced
-        seconds = run.length * (seconds + _cost.seconds_to_move(2 * copied, profiles.gpu_of(plan)))
+        seconds = run.length * (seconds + seconds_to_move(2 * copied, profiles.gpu_of(plan)))
         return Schedule(saved, peak, seconds, run.body.bottleneck, run.body.depth + bool(run.group))
 
     def in_runs(runs: Sequence[_Run]) -> Schedule:

@@ -10,7 +10,8 @@ from jax import lax
 from jmp_rewrite import _compat
 from jmp_rewrite._budget import pieces
 from jmp_rewrite._compat import Kind
-from jmp_rewrite._cost import Span, buffer_of, peak_bytes, timeline
+from jmp_rewrite._cost.fusion import buffer_of
+from jmp_rewrite._cost.timeline import Span, peak_bytes, timeline
 from jmp_rewrite._devices import Gpu
 from jmp_rewrite._emit.program import emit
 from jmp_rewrite._ir import build, interpreter, marks

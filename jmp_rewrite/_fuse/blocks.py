@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jmp_rewrite import _compat, _cost
+from jmp_rewrite import _compat
 from jmp_rewrite._compat import Branch, Call, Kind, NewBody
+from jmp_rewrite._cost.roofline import block_rows
 from jmp_rewrite._fuse import (
     activations,
     dropout,
@@ -56,7 +57,7 @@ def nodes_for(
     """`why` no kernel takes it. Raises `Refused` with that too, if blocks gain nothing."""
     roles, is_named = attention.roles, options.attention == "blocks"
     rows, keys = roles.size(roles.rows), roles.size(roles.keys)
-    if rows <= _cost.block_rows() and not is_named:
+    if rows <= block_rows() and not is_named:
         raise Refused(why)
     try:
         skip = skipping.skip_of(attention, masks)
@@ -111,7 +112,7 @@ def _joined(*reasons: str) -> str:
 
 
 def _blocks(skip: Skip, rows: int, keys: int, most: int, is_named: bool) -> tuple[_RowBlock, ...]:
-    fewest = _cost.block_rows()
+    fewest = block_rows()
     size = fewest * -(-rows // (most * fewest))
     size = min(size, -(-rows // 4)) if is_named else size
     aligned, blocks = math.gcd(size, 64), []

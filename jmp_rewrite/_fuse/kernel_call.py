@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from jmp_rewrite import _compat, _cost
+from jmp_rewrite import _compat
+from jmp_rewrite._cost.roofline import kernel_pays
 from jmp_rewrite._fuse import scores
 from jmp_rewrite._fuse.attention import Attention
 from jmp_rewrite._fuse.layouts import Layout, Roles, flat
@@ -58,7 +59,7 @@ def node_for(attention: Attention, options: Options) -> Node:
     band = formula.band(rows, roles.size(roles.keys))
     reads_a_mask = bool(formula.mask_arrays or band.others)
     is_a_check = named and named.is_plain_ops
-    if not is_a_check and not _cost.kernel_pays(rows, groups, features, reads_a_mask):
+    if not is_a_check and not kernel_pays(rows, groups, features, reads_a_mask):
         raise Refused("it has so few queries that a kernel would move more than it saves")
     dtypes = [options.half] * 3 + [v.dtype for v in rest]
     shapes = tuple(map(jax.ShapeDtypeStruct, (v.shape for v in operands), dtypes))

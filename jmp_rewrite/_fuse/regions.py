@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import primitives
 
-from jmp_rewrite import _cost
 from jmp_rewrite._compat import Aval, Call
+from jmp_rewrite._cost.fusion import fuses
 from jmp_rewrite._fuse import precision, sites
 from jmp_rewrite._ir import axes, build, ops, products
 from jmp_rewrite._ir.graph import Builder, Graph, Node, Site, Value
@@ -205,7 +205,7 @@ def _cheap_sources(
     if not node or not place or value.size < large:
         return None
     found = places(node, {value: place})
-    is_cheap = len(node.outputs) == 1 and node.movable and _cost.fuses(node)
+    is_cheap = len(node.outputs) == 1 and node.movable and fuses(node)
     return list(zip(node.inputs, found, strict=False)) if found and is_cheap else None
 
 

@@ -8,8 +8,8 @@ import functools
 
 import numpy as np
 
-from jmp_rewrite import _cost
 from jmp_rewrite._compat import Branch, Call, Kind
+from jmp_rewrite._cost.fusion import buffer_of
 from jmp_rewrite._fuse import precision, regions, sites
 from jmp_rewrite._fuse.layouts import contracts
 from jmp_rewrite._ir import products
@@ -105,7 +105,7 @@ class _Search:
         if any(n.name == "softmax" for n in later) or {Family.EXP, Family.SUM} <= families:
             return Pattern.ATTENTION
         # Experts' layers are batched too, but their weights are given, and not square with rows.
-        is_computed = _cost.buffer_of(self.other).node or self.other.made_by("transpose")
+        is_computed = buffer_of(self.other).node or self.other.made_by("transpose")
         has_keys = self.columns == self.length or is_computed
         return Pattern.ATTENTION if products.batch_axes(self.dot)[0] and has_keys else None
 

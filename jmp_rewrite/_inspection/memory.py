@@ -12,7 +12,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jmp_rewrite._budget import in_units
-from jmp_rewrite._cost import buffer_of, flops_of, timeline
+from jmp_rewrite._cost.fusion import buffer_of
+from jmp_rewrite._cost.roofline import flops_of
+from jmp_rewrite._cost.timeline import timeline
 from jmp_rewrite._devices import Device
 from jmp_rewrite._inspection import display
 from jmp_rewrite._inspection.display import Table

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from jmp_rewrite import _cost
 from jmp_rewrite._compat import Kind
+from jmp_rewrite._cost.fusion import buffer_of
 from jmp_rewrite._inspection.walk import Visit
 from jmp_rewrite._ir.graph import Graph, Node, Value, live
 
@@ -21,7 +21,7 @@ class Saved:
 def saved_values(graph: Graph, caller: Visit | None = None) -> Iterator[Saved]:
     visits = {node: Visit.of(node, graph, caller) for node in live(graph.nodes, graph.outputs)}
     read = {v for node, visit in visits.items() if visit.site.backward for v in node.inputs}
-    buffers = set(map(_cost.buffer_of, read))
+    buffers = set(map(buffer_of, read))
     for node, visit in visits.items():
         if visit.site.backward or _slices_an_input(node, graph):
             continue
@@ -34,7 +34,7 @@ def saved_values(graph: Graph, caller: Visit | None = None) -> Iterator[Saved]:
 
 def _slices_an_input(node: Node, graph: Graph) -> bool:
     """As from stacked weights. The caller holds those, and only a loop needs a copy."""
-    if node.name not in ("slice", "split", "unstack") or _cost.buffer_of(node.inputs[0]).node:
+    if node.name not in ("slice", "split", "unstack") or buffer_of(node.inputs[0]).node:
         return False
     readers = (reader for v in node.outputs for reader in graph.readers[v])
     return not any(r and r.call and r.call.kind is Kind.LOOP for r in readers)

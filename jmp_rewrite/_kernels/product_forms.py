@@ -21,8 +21,9 @@ from jax.extend.core import Primitive, primitives
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from jmp_rewrite import _compat, _cost, _primitives
+from jmp_rewrite import _compat, _primitives
 from jmp_rewrite._compat import stablehlo
+from jmp_rewrite._cost.roofline import has_few_rows
 from jmp_rewrite._ir import marks
 from jmp_rewrite._kernels import cpu_extension, matvec, storage
 from jmp_rewrite._kernels.layouts import row_major
@@ -79,7 +80,7 @@ def _lower(ctx: mlir.LoweringRuleContext, result: ir.Value, *, expanded: bool) -
         rows, matrix = sorted(factors, key=lambda x: x.size(x.kept))
         form = _on_a_cpu(ctx, dot, rows, matrix) if platform == "cpu" else None
         count = rows.size(rows.kept)
-        if platform in _GPUS and expanded and count and _cost.has_few_rows(count):
+        if platform in _GPUS and expanded and count and has_few_rows(count):
             form = _as_a_sum(ctx, matrix)
         if form:
             return _lower_form(ctx, *form, rows, rows_first=rows is factors[0])

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jmp_rewrite import _cost
+from jmp_rewrite._cost.roofline import joining_pays
 from jmp_rewrite._ir import build, spellings
 from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, pruned, transform
 from jmp_rewrite._ir.reasons import Reason
@@ -78,7 +78,7 @@ def _sum(graph: Graph, rounding: Node) -> _Sum | None:
     if one != 1 or _dimensions(base) != _dimensions(adapter) or len(_dimensions(base)[0][0]) != 1:
         return None
     copied = sum(v.bytes for v in base.inputs)
-    if result.may_be_sharded or not _cost.joining_pays(copied, result.bytes):
+    if result.may_be_sharded or not joining_pays(copied, result.bytes):
         return None
     return _Sum(base, adapter, factor)
 

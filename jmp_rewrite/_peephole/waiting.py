@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import jax
 
-from jmp_rewrite import _cost
+from jmp_rewrite._cost.roofline import has_few_rows
 from jmp_rewrite._ir import expansions, products
 from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, pruned, replacing
 from jmp_rewrite._ir.reasons import Note, Reason
@@ -25,7 +25,7 @@ def expand_just_in_time(graph: Graph, differentiated: bool) -> Graph:
         operands, i = list(inputs), int(node.inputs[1] in found)
         recipe = expansions.recipe(inputs[i])
         held = recipe.inputs
-        if differentiated or not _cost.has_few_rows(products.rows_times(node, i)):
+        if differentiated or not has_few_rows(products.rows_times(node, i)):
             *held, operands[1 - i] = builder.barrier([*held, inputs[1 - i]], node.site, _NOTE)
 
         def copy(step: Node, inputs: Sequence[Value]) -> Sequence[Value]:

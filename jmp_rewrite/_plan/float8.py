@@ -1,6 +1,6 @@
 """Which half products run in float8."""
 
-from jmp_rewrite import _cost
+from jmp_rewrite._cost.roofline import float8_pays
 from jmp_rewrite._ir import products
 from jmp_rewrite._ir.graph import Node, Value
 from jmp_rewrite._ir.ops import Family
@@ -24,7 +24,7 @@ def verdict(analysis: Analysis, node: Node, result: Use) -> Reason:
     rows, width = products.free_size(node, 0), products.free_size(node, 1)
     if [analysis.fact(v).is_activation for v in node.inputs] == [False, True]:
         rows, width = width, rows
-    if not _cost.float8_pays(rows, products.contraction_size(node), width):
+    if not float8_pays(rows, products.contraction_size(node), width):
         return Reason.TOO_SMALL
     if node.site.backward:
         return Reason.OWN_BACKWARD

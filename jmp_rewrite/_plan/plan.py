@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from jmp_rewrite import _cost
 from jmp_rewrite._compat import Kind
+from jmp_rewrite._cost.fusion import epilogue
 from jmp_rewrite._ir import products
 from jmp_rewrite._ir.graph import Graph, Node, Value, memoized
 from jmp_rewrite._ir.ops import Family, OpClass
@@ -237,7 +237,7 @@ class _Planner:
 
     def _half_epilogue(self, product: Node) -> Sequence[Node]:
         """Where an epilogue's result is rounded, all of it may as well be, if half holds a bias."""
-        if self.rules.has_narrow_range or not (ops := _cost.epilogue(self.analysis.graph, product)):
+        if self.rules.has_narrow_range or not (ops := epilogue(self.analysis.graph, product)):
             return ()
         (result,) = ops[-1].outputs
         is_rounded = self.uses.of(result).only_products_or_sums or self._store(result, denied=False)

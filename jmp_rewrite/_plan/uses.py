@@ -4,8 +4,8 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from jmp_rewrite import _cost
 from jmp_rewrite._compat import Kind
+from jmp_rewrite._cost.fusion import reads_from_memory, waiting
 from jmp_rewrite._ir import expansions, products
 from jmp_rewrite._ir.graph import Graph, Node, Value, memoized
 from jmp_rewrite._ir.ops import Family, OpClass
@@ -116,7 +116,7 @@ def find_uses(analysis: Analysis, outputs: tuple[Use, ...]) -> Uses:
 
     for v, use in zip(graph.outputs, outputs, strict=True):
         add(v, use)
-    for v in _cost.waiting(graph.nodes):
+    for v in waiting(graph.nodes):
         add(v, UNUSED.read(later_stage=True))
     for node in reversed(graph.nodes):
         results = [values.get(v, UNUSED) for v in node.outputs]
@@ -256,7 +256,7 @@ def _through_call(
     """The uses of each body's outputs, and those of the call's operands."""
     call = node.call
     assert call is not None
-    stored = UNUSED.read(from_memory=_cost.reads_from_memory(node))
+    stored = UNUSED.read(from_memory=reads_from_memory(node))
     outputs = [join(use, stored) for use in results]
     linear = recurrences.linear_state(node) if call.kind is Kind.LOOP else set()
     sums_gradients = analysis.rules.sums_gradients_in(call)

@@ -6,7 +6,8 @@ import pytest
 from jax import lax
 
 import jmp_rewrite as amp
-from jmp_rewrite import _cost
+from jmp_rewrite._cost.roofline import block_rows, float8_pays
+from jmp_rewrite._cost.timeline import timeline
 from jmp_rewrite._devices import GPUS, Device
 from jmp_rewrite._ir import build
 
@@ -19,7 +20,7 @@ def shape(*sizes, dtype="float32"):
 
 
 def seconds(f, *args, gpu="H100"):
-    return sum(_cost.timeline(build.build(jax.make_jaxpr(f)(*args).jaxpr), GPUS[gpu]).seconds)
+    return sum(timeline(build.build(jax.make_jaxpr(f)(*args).jaxpr), GPUS[gpu]).seconds)
 
 
 def matrices(f, *args):
@@ -61,10 +62,10 @@ def test_a_device_has_the_speed_of_the_nearest_known_model(name, model):
 
 
 def test_the_sizes_from_which_a_rewrite_pays():
-    assert _cost.block_rows() == 256
-    assert _cost.float8_pays(1024, 2048, 2048)
+    assert block_rows() == 256
+    assert float8_pays(1024, 2048, 2048)
     for sizes in (1023, 8192, 8192), (8192, 2047, 8192), (8192, 8192, 2047):
-        assert not _cost.float8_pays(*sizes)
+        assert not float8_pays(*sizes)
 
 
 @pytest.mark.parametrize(
