@@ -9,32 +9,40 @@
 #include <cstring>
 #include <type_traits>
 
+#include "xla/ffi/api/c_api.h"
+
+// The functions between these two are compiled for processors with the given features.
+#define PRAGMA(...) _Pragma(#__VA_ARGS__)
+#ifdef __clang__
+#define BEGIN_TARGET(features) \
+  PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define END_TARGET PRAGMA(clang attribute pop)
+#else
+#define BEGIN_TARGET(features) PRAGMA(GCC target(features))
+#define END_TARGET PRAGMA(GCC reset_options)
+#endif
+
 namespace jmp_rewrite {
 
 constexpr int64_t kCacheLine = 64;  // Bytes.
 
-enum class Dtype { kFloat32, kBFloat16, kFloat16, kInt8, kUint8 };
+using Dtype = XLA_FFI_DataType;
 enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
 
 // Of l2-normalize.
 struct Call {
   const void* x;
-  const void* g;  // Null in the forward pass.
+  const void* g;  // In the forward pass it is `x`, and has no effect.
   void* out;      // Overlaps neither input.
   int64_t width;
   float epsilon;
   bool stream;  // Write past the cache. `out` then starts a cache line, and a row is no shorter.
 };
 
+// Of `x * x` and of `x * g`.
 struct Sums {
-  double xx = 0;
-  double xg = 0;
-
-  void operator+=(const Sums& other) {
-    xx += other.xx;
-    xg += other.xg;
-  }
+  double xx = 0, xg = 0;
 };
 
 // One direction at one pair of dtypes. `begin` and `end` index the flattened array.
@@ -69,16 +77,14 @@ struct MatvecKernel {
   void (*add)(float* to, const float* from, int64_t size);
 };
 
+// Each returns null for dtypes that it does not support.
 struct Kernels {
-  // Null for an unsupported pair of dtypes. `y` is also the dtype of `g`.
-  const L2NormalizeKernel* (*l2_normalize)(bool backward, Dtype x, Dtype y);
-  const MatvecKernel* (*matvec)(Dtype matrix, Dtype rounded);  // A float32 matrix is rounded.
+  const L2NormalizeKernel* (*l2_normalize)(bool backward, Dtype x, Dtype y);  // `g` is as `y`.
+  const MatvecKernel* (*matvec)(Dtype matrix, bool rounds_to_float16);
 };
 
-Kernels PortableKernels();
-#ifdef __x86_64__
-Kernels Avx2Kernels();
-Kernels Avx512Kernels();
-#endif
+namespace portable { extern const Kernels kKernels; }
+namespace avx2 { extern const Kernels kKernels; }
+namespace avx512 { extern const Kernels kKernels; }
 
 }  // namespace jmp_rewrite

@@ -5,19 +5,29 @@ constexpr int64_t kBlock = 1024;
 // Narrow rows share one vector square root, in batches small enough to stay in the L1 cache.
 constexpr int64_t kBatchElements = 1024;
 
-// y = x * scale, and dx = scale * (g - x * projection). Each lane is one row.
+// y = x * scale, and dx = scale * (g - x * projection).
+template <typename T>
 struct Factors {
-  Floats scale, projection;
+  T scale, projection;
 };
+using Row = Factors<float>;
 
-ALWAYS_INLINE Factors RowFactors(Floats xx, Floats xg, float epsilon) {
+// Each lane is one row.
+ALWAYS_INLINE Factors<Floats> RowFactors(Floats xx, Floats xg, float epsilon) {
   const auto floored = xx < epsilon;  // False for NaN, which so reaches the whole row.
   const Floats scale = 1.0f / Sqrt(floored ? Floats{} + epsilon : xx);
   return {scale, floored ? Floats{} : xg * scale * scale};
 }
 
-struct Row {
-  float scale, projection;
+// All ones in the first `count` lanes.
+ALWAYS_INLINE Bits FirstLanes(int64_t count) {
+  static constexpr int32_t kMask[32] = {-1, -1, -1, -1, -1, -1, -1, -1,
+                                        -1, -1, -1, -1, -1, -1, -1, -1};
+  return LoadBits(kMask + 16 - count);
+}
+
+struct Pair {
+  Floats first, second;
 };
 
 // One thread's view of a call: it touches no element before `start`, or from `limit` on. Within
@@ -36,48 +46,50 @@ struct Range {
         start(start),
         limit(limit) {}
 
-  static constexpr bool kInterleaved = std::is_same_v<X, BFloat16> && std::is_same_v<G, BFloat16>;
+  // Where all arrays are bfloat16, a pair is the even and the odd elements. That needs no shuffle.
+  static constexpr bool kInterleaved = std::is_same_v<X, BFloat16> && std::is_same_v<G, X> &&
+                                       std::is_same_v<Out, X>;
 
   template <typename T>
   static ALWAYS_INLINE Pair LoadPair(const T* from) {
-    if constexpr (kInterleaved) return LoadInterleaved(from);
-    return {Load(from), Load(from + kLanes)};
+    if (!kInterleaved) return {Load(from), Load(from + kLanes)};
+    return {(Floats)(LoadBits(from) << 16), (Floats)(LoadBits(from) & 0xffff0000)};
   }
 
-  static ALWAYS_INLINE void StorePair(Out* to, Pair pair) {
-    if constexpr (kInterleaved) return StoreInterleaved(to, pair);
-    Store(to, pair.first);
-    Store(to + kLanes, pair.second);
-  }
-
-  ALWAYS_INLINE void AccumulatePair(int64_t i, Floats& xx, Floats& xg) const {
-    const Pair xs = LoadPair(x + i);
-    xx += xs.first * xs.first + xs.second * xs.second;
-    if constexpr (kBackward) {
-      const Pair gs = LoadPair(g + i);
-      xg += xs.first * gs.first + xs.second * gs.second;
+  static ALWAYS_INLINE void StorePair(Out* to, Floats first, Floats second) {
+    if (kInterleaved) {
+      // A NaN computed from bfloat16 inputs has no payload in its low half, so rounding keeps it.
+      const Bits bits = RoundToBFloat16(first) >> 16 | (RoundToBFloat16(second) & 0xffff0000);
+      std::memcpy(to, &bits, sizeof(bits));
+    } else {
+      Store(to, first);
+      Store(to + kLanes, second);
     }
   }
 
   ALWAYS_INLINE void SumBlock(int64_t i, int64_t end, float& xx_sum, float& xg_sum) const {
     Floats xx = {}, xg = {};
-    for (; i + 2 * kLanes <= end; i += 2 * kLanes) AccumulatePair(i, xx, xg);
+    for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
+      const Pair xs = LoadPair(x + i), gs = LoadPair(g + i);
+      xx += xs.first * xs.first + xs.second * xs.second;
+      xg += xs.first * gs.first + xs.second * gs.second;
+    }
     for (; i < end; i += kLanes) {
-      const int64_t count = end - i < kLanes ? end - i : kLanes;
-      const Floats values = KeepFirst(count, LoadWithin(x + i, limit - i));
+      const Bits in_row = FirstLanes(end - i < kLanes ? end - i : kLanes);
+      const Floats values = (Floats)((Bits)LoadWithin(x + i, limit - i) & in_row);
       xx += values * values;
-      if constexpr (kBackward) xg += values * KeepFirst(count, LoadWithin(g + i, limit - i));
+      if (kBackward) xg += values * (Floats)((Bits)LoadWithin(g + i, limit - i) & in_row);
     }
     xx_sum = SumLanes(xx);
     xg_sum = kBackward ? SumLanes(xg) : 0;
   }
 
-  Sums Sum(int64_t begin, int64_t end) const {
+  ALWAYS_INLINE Sums Sum(int64_t begin, int64_t end) const {
     Sums total;
     for (int64_t i = begin; i < end; i += kBlock) {
       float xx, xg;
       SumBlock(i, std::min(i + kBlock, end), xx, xg);
-      total += Sums{xx, xg};
+      total = {total.xx + xx, total.xg + xg};
     }
     return total;
   }
@@ -85,33 +97,18 @@ struct Range {
   // Writing reads from the cache only, so it keeps memory busy by fetching the inputs ahead.
   template <int kElements>
   ALWAYS_INLINE void Fetch(int64_t i) const {
-    UNROLL for (int j = 0; j < kElements; j += kCacheLine / sizeof(X)) Prefetch(x, i + j);
-    if constexpr (kBackward) {
-      UNROLL for (int j = 0; j < kElements; j += kCacheLine / sizeof(G)) Prefetch(g, i + j);
-    }
+    UNROLL for (int j = 0; j < kElements; j += kCacheLine / sizeof(X)) Prefetch<kL1>(x, i + j);
+    if (!kBackward) return;
+    UNROLL for (int j = 0; j < kElements; j += kCacheLine / sizeof(G)) Prefetch<kL1>(g, i + j);
   }
 
-  ALWAYS_INLINE Floats Result(int64_t i, int64_t room, Row row) const {
-    Floats values = LoadWithin(x + i, room);
-    if constexpr (kBackward) values = LoadWithin(g + i, room) - values * row.projection;
-    return values * row.scale;
+  template <typename T>
+  static ALWAYS_INLINE Floats Result(Floats x, Floats g, Factors<T> row) {
+    return (kBackward ? g - x * row.projection : x) * row.scale;
   }
 
-  ALWAYS_INLINE void Write(int64_t i, int64_t end, Row row, int64_t ahead) const {
-    for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
-      Fetch<2 * kLanes>(i + ahead);
-      Pair values = LoadPair(x + i);
-      if constexpr (kBackward) {
-        const Pair gs = LoadPair(g + i);
-        values = {gs.first - values.first * row.projection,
-                  gs.second - values.second * row.projection};
-      }
-      StorePair(out + i, {values.first * row.scale, values.second * row.scale});
-    }
-    for (; i < end; i += kLanes) {
-      Fetch<kLanes>(i + ahead);
-      StoreWithin(out + i, limit - i, Result(i, limit - i, row));
-    }
+  ALWAYS_INLINE Floats ResultAt(int64_t i, int64_t room, Row row) const {
+    return Result(LoadWithin(x + i, room), kBackward ? LoadWithin(g + i, room) : Floats{}, row);
   }
 
   // Only aligned vectors can be streamed, so one that two rows share goes with the second.
@@ -121,19 +118,19 @@ struct Range {
       const int64_t aligned = i - shared;
       if (i == start) {
         const int64_t room = std::min(aligned + kLanes, end) - i;
-        StoreWithin(out + i, room, Result(i, room, row));
+        StoreWithin(out + i, room, ResultAt(i, room, row));
       } else {
         Fetch<kLanes>(aligned + ahead);
-        Stream(out + aligned, FirstLanes(shared) ? Result(aligned, kLanes, previous)
-                                                 : Result(aligned, kLanes, row));
+        Stream(out + aligned, FirstLanes(shared) ? ResultAt(aligned, kLanes, previous)
+                                                 : ResultAt(aligned, kLanes, row));
       }
       i = aligned + kLanes;
     }
     for (; i + kLanes <= end; i += kLanes) {
       Fetch<kLanes>(i + ahead);
-      Stream(out + i, Result(i, kLanes, row));
+      Stream(out + i, ResultAt(i, kLanes, row));
     }
-    if (end == limit && i < end) StoreWithin(out + i, end - i, Result(i, end - i, row));
+    if (end == limit && i < end) StoreWithin(out + i, end - i, ResultAt(i, end - i, row));
   }
 
   ALWAYS_INLINE void WriteRow(bool stream, int64_t i, int64_t end, Row previous, Row row,
@@ -141,7 +138,15 @@ struct Range {
     if constexpr (std::is_same_v<Out, float>) {
       if (stream) return WritePastCache(i, end, previous, row, ahead);
     }
-    Write(i, end, row, ahead);
+    for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
+      Fetch<2 * kLanes>(i + ahead);
+      const Pair xs = LoadPair(x + i), gs = LoadPair(g + i);
+      StorePair(out + i, Result(xs.first, gs.first, row), Result(xs.second, gs.second, row));
+    }
+    for (; i < end; i += kLanes) {
+      Fetch<kLanes>(i + ahead);
+      StoreWithin(out + i, limit - i, ResultAt(i, limit - i, row));
+    }
   }
 
   // Rows far narrower than a vector go one to a lane. Returns where the full groups end.
@@ -152,26 +157,25 @@ struct Range {
       Floats xx = {}, xg = {};
       UNROLL for (int j = 0; j < kWidth * kLanes; j += kLanes) {
         Store(xs + j, Load(x + i + j));
-        if constexpr (kBackward) Store(gs + j, Load(g + i + j));
+        Store(gs + j, Load(g + i + j));
       }
       UNROLL for (int column = 0; column < kWidth; ++column) {
         Floats x_column = {}, g_column = {};
         UNROLL for (int row = 0; row < kLanes; ++row) {
           x_column[row] = xs[row * kWidth + column];
-          if constexpr (kBackward) g_column[row] = gs[row * kWidth + column];
+          g_column[row] = gs[row * kWidth + column];
         }
         xx += x_column * x_column;
-        if constexpr (kBackward) xg += x_column * g_column;
+        xg += x_column * g_column;
       }
-      const Factors factors = RowFactors(xx, xg, epsilon);
+      const Factors<Floats> rows = RowFactors(xx, xg, epsilon);
       UNROLL for (int j = 0; j < kWidth * kLanes; j += kLanes) {
-        Floats scale = {}, projection = {}, values = Load(xs + j);
+        Floats scale = {}, projection = {};
         UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-          scale[lane] = factors.scale[(j + lane) / kWidth];
-          projection[lane] = factors.projection[(j + lane) / kWidth];
+          scale[lane] = rows.scale[(j + lane) / kWidth];
+          projection[lane] = rows.projection[(j + lane) / kWidth];
         }
-        if constexpr (kBackward) values = Load(gs + j) - values * projection;
-        Store(out + i + j, values * scale);
+        Store(out + i + j, Result(Load(xs + j), Load(gs + j), Factors<Floats>{scale, projection}));
       }
     }
     return i;
@@ -198,7 +202,7 @@ struct Range {
           xg[row] = sums.xg;
         }
       }
-      const Factors factors = RowFactors(Load(xx), Load(xg), call.epsilon);
+      const Factors<Floats> factors = RowFactors(Load(xx), Load(xg), call.epsilon);
       Store(scale, factors.scale);
       Store(projection, factors.projection);
       const int64_t ahead = std::min(batch, end - last);
@@ -216,9 +220,8 @@ struct Range {
   }
 
   static void WritePiece(Call call, int64_t begin, int64_t end, Sums row) {
-    const Factors factors =
-        RowFactors(Floats{} + float(row.xx), Floats{} + float(row.xg), call.epsilon);
-    const Row only = {factors.scale[0], factors.projection[0]};
+    const auto rows = RowFactors(Floats{float(row.xx)}, Floats{float(row.xg)}, call.epsilon);
+    const Row only = {rows.scale[0], rows.projection[0]};
     Range(call, begin, end).WriteRow(call.stream, begin, end, only, only, 0);
     if (call.stream) EndStream();
   }
@@ -228,11 +231,12 @@ struct Range {
 
 template <typename X, typename Y>
 const L2NormalizeKernel* KernelFor(bool backward) {
-  return backward ? &Range<true, X, Y, X>::kKernel : &Range<false, X, Y, Y>::kKernel;
+  return backward ? &Range<true, X, Y, X>::kKernel : &Range<false, X, X, Y>::kKernel;
 }
 
 const L2NormalizeKernel* FindL2Normalize(bool backward, Dtype x, Dtype y) {
-  constexpr Dtype f32 = Dtype::kFloat32, bf16 = Dtype::kBFloat16, f16 = Dtype::kFloat16;
+  constexpr Dtype f32 = XLA_FFI_DataType_F32, f16 = XLA_FFI_DataType_F16;
+  constexpr Dtype bf16 = XLA_FFI_DataType_BF16;
   if (x == f32 && y == f32) return KernelFor<float, float>(backward);
   if (x == f32 && y == bf16) return KernelFor<float, BFloat16>(backward);
   if (x == f32 && y == f16) return KernelFor<float, Float16>(backward);

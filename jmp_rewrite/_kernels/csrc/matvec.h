@@ -1,64 +1,22 @@
 // A few float32 vectors times a matrix of halves or codes. It is included as l2_normalize.h is.
 
-// Each format reads a vector of stored elements, as `kParts` vectors of weights.
-template <typename Half>
-struct Halves {
-  using Stored = Half;
-  static constexpr int kParts = 1;
-  static constexpr bool kScaled = false;
-  static ALWAYS_INLINE void Read(const Stored* from, int64_t room, Floats* weights) {
-    weights[0] = LoadWithin(from, room);
-  }
-};
-
-template <typename Half>
-struct RoundedTo {
-  using Stored = float;
-  static constexpr int kParts = 1;
-  static constexpr bool kScaled = false;
-  static ALWAYS_INLINE void Read(const Stored* from, int64_t room, Floats* weights) {
-    const Floats values = LoadWithin(from, room);
-    if constexpr (std::is_same_v<Half, BFloat16>) {
-      weights[0] = (Floats)(ToBFloat16(values) << 16);
-    } else {
-      Half halves[kLanes];
-      Store(halves, values);
-      weights[0] = Load(halves);
-    }
-  }
-};
-
-struct EightBits {
-  using Stored = int8_t;
-  static constexpr int kParts = 1;
-  static constexpr bool kScaled = true;
-  static ALWAYS_INLINE void Read(const Stored* from, int64_t room, Floats* weights) {
-    weights[0] = __builtin_convertvector(LoadWithin(from, room), Floats);
-  }
-};
-
-struct FourBits {
-  using Stored = uint8_t;
-  static constexpr int kParts = 2;
-  static constexpr bool kScaled = true;
-
-  // Of the code in the low four bits of each lane.
-  static ALWAYS_INLINE Floats Level(Ints codes) {
+// Of the code in the low four bits of each lane.
+ALWAYS_INLINE Floats Level(Ints codes) {
 #ifdef HAS_TABLE_OF_16
-    return LookUp(LevelOf(Floats{-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7}), codes);
+  const Floats c = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
+  return LookUp(c * (100 + c * c), codes);
 #else
-    return LevelOf(__builtin_convertvector((codes & 15) - 8, Floats));
+  const Floats c = __builtin_convertvector((codes & 15) - 8, Floats);
+  return c * (100 + c * c);
 #endif
-  }
+}
 
-  static ALWAYS_INLINE Floats LevelOf(Floats c) { return c * (100 + c * c); }
-
-  static ALWAYS_INLINE void Read(const Stored* from, int64_t room, Floats* weights) {
-    const Ints codes = LoadWithin(from, room);
-    weights[0] = Level(codes);
-    weights[1] = Level(codes >> 4);
-  }
-};
+ALWAYS_INLINE Floats Rounded(Floats values, BFloat16) { return (Floats)(ToBFloat16(values) << 16); }
+ALWAYS_INLINE Floats Rounded(Floats values, Float16) {
+  Float16 halves[kLanes];
+  Store(halves, values);
+  return Load(halves);
+}
 
 void Add(float* to, const float* from, int64_t size) {
   for (int64_t i = 0; i < size; i += kLanes) {
@@ -66,11 +24,19 @@ void Add(float* to, const float* from, int64_t size) {
   }
 }
 
-template <typename Format>
+// A float32 matrix is rounded to `Half`. A `uint8_t` holds two codes, which are its parts.
+template <typename Stored, typename Half = void>
 struct Matvec {
-  using Stored = typename Format::Stored;
-  static constexpr int kParts = Format::kParts;
+  static constexpr int kParts = std::is_same_v<Stored, uint8_t> ? 2 : 1;
+  static constexpr bool kScaled = sizeof(Stored) == 1;
   static constexpr int64_t kLine = kCacheLine / sizeof(Stored);
+
+  template <typename Vector>
+  static ALWAYS_INLINE Floats Weights(Vector stored, int part) {
+    if constexpr (kParts > 1) return Level(stored >> 4 * part);
+    if constexpr (std::is_same_v<Stored, float>) return Rounded(stored, Half());
+    return __builtin_convertvector(stored, Floats);
+  }
 
   // Calls `step(column, room)` for each vector of some columns. Only the last can lack room.
   // Meanwhile it fetches those columns of the `kRows` rows that start at `ahead`.
@@ -81,7 +47,7 @@ struct Matvec {
     for (; done + kLanes <= width; done += kLanes) {
       const uint64_t column = left + done;
       if (column % kLine < kLanes) {
-        UNROLL for (int row = 0; row < kRows; ++row) PrefetchToL2(ahead, row * stride + column);
+        UNROLL for (int row = 0; row < kRows; ++row) Prefetch<kL2>(ahead, row * stride + column);
       }
       step(column, kLanes);
     }
@@ -97,31 +63,26 @@ struct Matvec {
     Floats totals[kRows][kCount] = {};
     float scales[kRows][kLanes];  // Of the next few groups.
     for (int64_t g = 0; g < groups; ++g) {
-      if (Format::kScaled && g % kLanes == 0) {
+      if (kScaled && g % kLanes == 0) {
         UNROLL for (int row = 0; row < kRows; ++row) {
-          const BFloat16* from = call.scales + (top + row) * groups + g;
-          PrefetchToL2(from, kMatvecRows * groups);
-          if (groups - g >= kLanes) {
-            Store(scales[row], Load(from));
-          } else {
-            for (int i = 0; i < groups - g; ++i) scales[row][i] = Widened(from[i]);
-          }
+          const int64_t at = (top + row) * groups + g;
+          Prefetch<kL2>(call.scales, at + kMatvecRows * groups);
+          Store(scales[row], LoadWithin(call.scales + at, call.rows * groups - at));
         }
       }
       Floats sums[kRows][kCount] = {};
       const auto step = [&](int64_t column, int64_t room) INLINED {
         UNROLL for (int row = 0; row < kRows; ++row) {
-          Floats weights[kParts];
-          Format::Read(matrix + row * columns + column, room, weights);
+          const auto stored = LoadWithin(matrix + row * columns + column, room);
           UNROLL for (int i = 0; i < kCount * kParts; ++i) {
             const Floats factors = LoadWithin(vectors + i * columns + column, room);
-            sums[row][i / kParts] += weights[i % kParts] * factors;
+            sums[row][i / kParts] += Weights(stored, i % kParts) * factors;
           }
         }
       };
       ForEachVector<kRows>(g * group, group, matrix + kMatvecRows * columns, columns, step);
       UNROLL for (int row = 0; row < kRows; ++row) {
-        const float scale = Format::kScaled ? scales[row][g % kLanes] : 1;
+        const float scale = kScaled ? scales[row][g % kLanes] : 1;
         UNROLL for (int i = 0; i < kCount; ++i) totals[row][i] += sums[row][i] * scale;
       }
     }
@@ -137,7 +98,7 @@ struct Matvec {
   static void AddRows(const MatvecCall& call, const Tile& tile, int64_t top, int64_t first) {
     const int64_t columns = call.columns;
     const auto* matrix = static_cast<const Stored*>(call.matrix) + top * columns;
-    const BFloat16* scales = Format::kScaled ? call.scales + top / call.group * columns : nullptr;
+    const BFloat16* scales = kScaled ? call.scales + top / call.group * columns : nullptr;
     float* const out = call.out + first * columns;
     float factors[kCount * kParts][kRows];
     UNROLL for (int i = 0; i < kCount * kParts; ++i) {
@@ -147,16 +108,15 @@ struct Matvec {
     const auto step = [&](int64_t column, int64_t room) INLINED {
       Floats sums[kCount][kParts] = {};
       UNROLL for (int row = 0; row < kRows; ++row) {
-        Floats weights[kParts];
-        Format::Read(matrix + row * columns + column, room, weights);
+        const auto stored = LoadWithin(matrix + row * columns + column, room);
         UNROLL for (int i = 0; i < kCount * kParts; ++i) {
-          sums[i / kParts][i % kParts] += factors[i][row] * weights[i % kParts];
+          sums[i / kParts][i % kParts] += factors[i][row] * Weights(stored, i % kParts);
         }
       }
-      if (kParts > 1) PrefetchToL2(scales, columns + column);  // The next group's.
+      if (kParts > 1) Prefetch<kL2>(scales, columns + column);  // The next group's.
       UNROLL for (int i = 0; i < kCount; ++i) {
         Floats sum = kParts == 1 ? sums[i][0] : sums[i][0] + sums[i][kParts - 1];
-        if (Format::kScaled) sum *= LoadWithin(scales + column, room);
+        if (kScaled) sum *= LoadWithin(scales + column, room);
         float* const to = out + i * columns + column;
         StoreWithin(to, room, LoadWithin(to, room) + sum);
       }
@@ -180,14 +140,12 @@ struct Matvec {
       InRuns(call.count, [&](int64_t first, auto size) INLINED {
         constexpr int kRows = std::min(kMatvecRows, kRegisters / 2 / size);  // Their sums fit.
         for (int64_t row = top; row < top + kMatvecRows; row += kRows) {
-          if constexpr (kParts > 1) {
-            constexpr std::integral_constant<int, 16> kUsual;  // A constant leaves no inner loop.
-            if (call.group == kUsual) {
-              DotRows<kRows, size>(call, row, first, kUsual);
-              continue;
-            }
+          constexpr std::integral_constant<int, 16> kUsual;  // A constant leaves no inner loop.
+          if (kParts > 1 && call.group == kUsual) {
+            DotRows<kRows, size>(call, row, first, kUsual);
+          } else {
+            DotRows<kRows, size>(call, row, first, call.group);
           }
-          DotRows<kRows, size>(call, row, first, call.group);
         }
       });
     }
@@ -217,14 +175,15 @@ struct Matvec {
   static constexpr MatvecKernel kKernel = {AlongRows, DownColumns, Add};
 };
 
-const MatvecKernel* FindMatvec(Dtype matrix, Dtype rounded) {
+const MatvecKernel* FindMatvec(Dtype matrix, bool rounds_to_float16) {
   switch (matrix) {
-    case Dtype::kBFloat16: return &Matvec<Halves<BFloat16>>::kKernel;
-    case Dtype::kFloat16: return &Matvec<Halves<Float16>>::kKernel;
-    case Dtype::kInt8: return &Matvec<EightBits>::kKernel;
-    case Dtype::kUint8: return &Matvec<FourBits>::kKernel;
-    case Dtype::kFloat32: break;
+    case XLA_FFI_DataType_BF16: return &Matvec<BFloat16>::kKernel;
+    case XLA_FFI_DataType_F16: return &Matvec<Float16>::kKernel;
+    case XLA_FFI_DataType_S8: return &Matvec<int8_t>::kKernel;
+    case XLA_FFI_DataType_U8: return &Matvec<uint8_t>::kKernel;
+    case XLA_FFI_DataType_F32:
+      if (rounds_to_float16) return &Matvec<float, Float16>::kKernel;
+      return &Matvec<float, BFloat16>::kKernel;
+    default: return nullptr;
   }
-  if (rounded == Dtype::kFloat16) return &Matvec<RoundedTo<Float16>>::kKernel;
-  return &Matvec<RoundedTo<BFloat16>>::kKernel;
 }

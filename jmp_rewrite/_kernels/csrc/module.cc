@@ -1,10 +1,8 @@
 // The XLA FFI handlers, and the Python module that hands them to JAX.
 #include <Python.h>
 
-#include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "kernels.h"
 #include "threads.h"
@@ -15,49 +13,23 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-struct InstructionSet {
-  std::string name;
-  Kernels kernels;
-};
-
-// Those that this processor can run, fastest first.
-const std::vector<InstructionSet>& InstructionSets() {
-  static const auto* const sets = [] {
-    auto* sets = new std::vector<InstructionSet>;  // Never freed: XLA's threads outlive exit().
+// Null if this processor cannot run it.
+const Kernels* KernelsFor(std::string_view wanted) {
+  const auto allows = [&](auto name) { return wanted == name || wanted == "fastest"; };
 #ifdef __x86_64__
-    if (__builtin_cpu_supports("avx512f")) sets->push_back({"avx512", Avx512Kernels()});
-    // Every processor with both has F16C, which older Clangs cannot ask about.
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-      sets->push_back({"avx2", Avx2Kernels()});
-    }
+  if (allows("avx512") && __builtin_cpu_supports("avx512f")) return &avx512::kKernels;
+  // Every processor with both has F16C, which older Clangs cannot ask about.
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (allows("avx2") && has_avx2) return &avx2::kKernels;
 #endif
-    sets->push_back({"portable", PortableKernels()});
-    return sets;
-  }();
-  return *sets;
-}
-
-const Kernels* KernelsFor(std::string_view instruction_set) {
-  for (const InstructionSet& set : InstructionSets()) {
-    if (instruction_set == "fastest" || instruction_set == set.name) return &set.kernels;
-  }
-  return nullptr;
+  return allows("portable") ? &portable::kKernels : nullptr;
 }
 
 ffi::Error CannotRun(std::string_view instruction_set) {
   return ffi::Error::InvalidArgument("this processor cannot run " + std::string(instruction_set));
 }
 
-std::optional<Dtype> DtypeOf(ffi::AnyBuffer buffer) {
-  switch (buffer.element_type()) {
-    case ffi::F32: return Dtype::kFloat32;
-    case ffi::BF16: return Dtype::kBFloat16;
-    case ffi::F16: return Dtype::kFloat16;
-    case ffi::S8: return Dtype::kInt8;
-    case ffi::U8: return Dtype::kUint8;
-    default: return std::nullopt;
-  }
-}
+Dtype DtypeOf(ffi::AnyBuffer buffer) { return static_cast<Dtype>(buffer.element_type()); }
 
 // An ordinary store first reads the line that it overwrites. That is waste once the input and the
 // result no longer fit in a last-level cache together.
@@ -78,13 +50,11 @@ ffi::Error Dispatch(ffi::ThreadPool& pool, bool backward, ffi::AnyBuffer x, ffi:
   if (x.element_count() == 0) return ffi::Error::Success();
   const Kernels* kernels = KernelsFor(instruction_set);
   if (!kernels) return CannotRun(instruction_set);
-  const auto x_dtype = DtypeOf(x), y_dtype = DtypeOf(y);
-  const L2NormalizeKernel* kernel =
-      x_dtype && y_dtype ? kernels->l2_normalize(backward, *x_dtype, *y_dtype) : nullptr;
+  const L2NormalizeKernel* kernel = kernels->l2_normalize(backward, DtypeOf(x), DtypeOf(y));
   if (!kernel || (backward && out.element_type() != x.element_type())) {
     return ffi::Error::InvalidArgument("l2_normalize has no CPU kernel for these dtypes");
   }
-  const void* g = backward ? y.untyped_data() : nullptr;
+  const void* g = (backward ? y : x).untyped_data();
   const bool stream = ShouldStream(out, shape[1]);
   const Call call = {x.untyped_data(), g, out.untyped_data(), shape[1], epsilon, stream};
   RunL2Normalize(pool, *kernel, call, shape[0]);
@@ -120,14 +90,12 @@ ffi::Error Matvecs(ffi::ThreadPool pool, bool sums_along_rows, int64_t groups,
                    ffi::BufferR0<ffi::S32> scales_index, ffi::ResultBufferR3<ffi::F32> out) {
   const Kernels* kernels = KernelsFor(instruction_set);
   if (!kernels) return CannotRun(instruction_set);
-  const auto dtype = DtypeOf(matrices);
-  if (!dtype || scales.element_type() != ffi::BF16) {
+  const MatvecKernel* kernel = kernels->matvec(DtypeOf(matrices), rounds_to_float16);
+  if (!kernel || scales.element_type() != ffi::BF16) {
     return ffi::Error::InvalidArgument("matvec has no CPU kernel for these dtypes");
   }
-  const MatvecKernel* kernel =
-      kernels->matvec(*dtype, rounds_to_float16 ? Dtype::kFloat16 : Dtype::kBFloat16);
   const int64_t itemsize = ffi::ByteWidth(matrices.element_type());
-  const int64_t parts = *dtype == Dtype::kUint8 ? 2 : 1;
+  const int64_t parts = matrices.element_type() == ffi::U8 ? 2 : 1;
 
   const auto v = vectors.dimensions(), o = out->dimensions();
   const int64_t batch = v[0], count = v[1], summed = v[3], kept = o[2];
@@ -196,7 +164,9 @@ int FillModule(PyObject* module) {
     return -1;
   }
   std::string names;
-  for (const InstructionSet& set : InstructionSets()) names += set.name + " ";
+  for (const std::string name : {"avx512", "avx2", "portable"}) {
+    if (KernelsFor(name)) names += name + " ";
+  }
   return PyModule_AddStringConstant(module, "instruction_sets", names.c_str());
 }
 

@@ -1,17 +1,13 @@
 // The kernels for any processor, in 128-bit vectors that compile to SSE2, NEON or scalar code.
 #include "kernels.h"
 
-namespace jmp_rewrite {
-namespace {
+namespace jmp_rewrite::portable {
 
 using Floats = float __attribute__((vector_size(16)));
 using Bits = uint32_t __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
 using HalfBits = uint16_t __attribute__((vector_size(8)));
-
 constexpr int kRegisters = 16;
-
-#include "bfloat16.h"
 
 inline Bits LoadHalves(const void* from) {
   HalfBits halves;
@@ -27,14 +23,6 @@ inline void StoreHalves(void* to, Bits bits) {
 // The difference between the exponent biases of float32 and float16, as float32 bits.
 constexpr uint32_t kRebias = (127 - 15) << 23;
 constexpr uint32_t kSmallestNormal = kRebias + (1 << 23);
-
-inline Floats Load(const float* from) {
-  Floats values;
-  std::memcpy(&values, from, sizeof(values));
-  return values;
-}
-
-inline Floats Load(const BFloat16* from) { return (Floats)(LoadHalves(from) << 16); }
 
 // Neither float16 conversion makes a subnormal float32, which XLA's threads flush to zero.
 inline Floats Load(const Float16* from) {
@@ -59,10 +47,6 @@ inline Bits LoadBytes(const void* from) {
 inline Ints Load(const int8_t* from) { return (Ints)LoadBytes(from) >> 24; }
 inline Ints Load(const uint8_t* from) { return (Ints)(LoadBytes(from) >> 24); }
 
-inline void Store(float* to, Floats values) { std::memcpy(to, &values, sizeof(values)); }
-
-inline void Store(BFloat16* to, Floats values) { StoreHalves(to, ToBFloat16(values)); }
-
 inline void Store(Float16* to, Floats values) {
   const Bits magnitude = (Bits)values & 0x7fffffff;
   const Bits normal = (magnitude - kRebias + 0xfff + ((magnitude >> 13) & 1)) >> 13;
@@ -74,7 +58,7 @@ inline void Store(Float16* to, Floats values) {
   StoreHalves(to, half | (((Bits)values >> 16) & 0x8000));
 }
 
-inline void Stream(float* to, Floats values) { Store(to, values); }
+inline void Stream(float* to, Floats values) { std::memcpy(to, &values, sizeof(values)); }
 inline void EndStream() {}
 
 inline float SumLanes(Floats v) { return (v[0] + v[2]) + (v[1] + v[3]); }
@@ -88,8 +72,6 @@ inline Floats Sqrt(Floats v) {
 #include "l2_normalize.h"
 #include "matvec.h"
 
-}  // namespace
+const Kernels kKernels = {FindL2Normalize, FindMatvec};
 
-Kernels PortableKernels() { return {FindL2Normalize, FindMatvec}; }
-
-}  // namespace jmp_rewrite
+}  // namespace jmp_rewrite::portable

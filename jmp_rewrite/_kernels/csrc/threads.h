@@ -52,7 +52,10 @@ inline void RunL2Normalize(xla::ffi::ThreadPool& pool, const L2NormalizeKernel& 
   std::vector<Sums> piece_sums(rows * pieces), row_sums(rows);
   ParallelFor(pool, rows * pieces,
               [&](int64_t i) { piece_sums[i] = kernel.sum_piece(call, begin(i), begin(i + 1)); });
-  for (int64_t i = 0; i < rows * pieces; ++i) row_sums[i / pieces] += piece_sums[i];
+  for (int64_t i = 0; i < rows * pieces; ++i) {
+    row_sums[i / pieces].xx += piece_sums[i].xx;
+    row_sums[i / pieces].xg += piece_sums[i].xg;
+  }
   ParallelFor(pool, rows * pieces, [&](int64_t i) {
     kernel.write_piece(call, begin(i), begin(i + 1), row_sums[i / pieces]);
   });

@@ -1,5 +1,6 @@
-// What the kernels share. Each instruction set includes this file inside its own namespace, after
-// bfloat16.h and its own `Load`, `Store`, `Stream`, `EndStream`, `SumLanes` and `Sqrt`.
+// What the kernels share. Each instruction set includes this file in its own namespace, after it
+// defines `Floats`, `Bits` and `Ints`, and what it does with instructions of its own. Of those,
+// `LoadHalves` and `StoreHalves` move the low 16 bits of each lane.
 
 constexpr int64_t kLanes = sizeof(Floats) / sizeof(float);
 
@@ -7,18 +8,26 @@ constexpr int64_t kLanes = sizeof(Floats) / sizeof(float);
 #define ALWAYS_INLINE inline INLINED
 #define UNROLL _Pragma("GCC unroll 16")
 
-// All ones in the first `count` lanes.
-ALWAYS_INLINE Bits FirstLanes(int64_t count) {
-  static constexpr int32_t kMask[32] = {-1, -1, -1, -1, -1, -1, -1, -1,
-                                        -1, -1, -1, -1, -1, -1, -1, -1};
-  Bits mask;
-  std::memcpy(&mask, kMask + 16 - count, sizeof(mask));
-  return mask;
+// Unlike `memcpy`, it always moves a whole register.
+typedef Floats InMemory __attribute__((aligned(1), may_alias));
+ALWAYS_INLINE Bits LoadBits(const void* from) { return (Bits)*(const InMemory*)from; }
+
+// Rounds to nearest even, into the high half of each lane.
+inline Bits RoundToBFloat16(Floats values) {
+  const Bits bits = (Bits)values;
+  return bits + 0x7fff + ((bits >> 16) & 1);
 }
 
-ALWAYS_INLINE Floats KeepFirst(int64_t count, Floats values) {
-  return (Floats)((Bits)values & FirstLanes(count));
+// Into the low half of each lane. Rounding could carry a NaN's payload into its exponent and
+// sign, so NaN becomes all ones.
+inline Bits ToBFloat16(Floats values) {
+  return (RoundToBFloat16(values) | (Bits)(values != values)) >> 16;
 }
+
+inline Floats Load(const float* from) { return *(const InMemory*)from; }
+inline Floats Load(const BFloat16* from) { return (Floats)(LoadHalves(from) << 16); }
+inline void Store(float* to, Floats values) { *(InMemory*)to = values; }
+inline void Store(BFloat16* to, Floats values) { StoreHalves(to, ToBFloat16(values)); }
 
 // With less than a vector of `room`, these two go through a padded copy.
 template <typename T>
@@ -37,16 +46,11 @@ ALWAYS_INLINE void StoreWithin(T* to, int64_t room, Floats values) {
   std::memcpy(to, padded, room * sizeof(T));
 }
 
+enum Cache { kL2 = 2, kL1 = 3 };  // As `__builtin_prefetch` numbers them.
+
 // The element may lie beyond the array.
-template <typename T>
+template <Cache kCache, typename T>
 ALWAYS_INLINE void Prefetch(const T* array, int64_t index) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(array) + index * sizeof(T);
-  __builtin_prefetch(reinterpret_cast<const void*>(address));
-}
-
-// For what is read later than the L1 cache would keep it.
-template <typename T>
-ALWAYS_INLINE void PrefetchToL2(const T* array, int64_t index) {
-  const uintptr_t address = reinterpret_cast<uintptr_t>(array) + index * sizeof(T);
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kCache);
 }
