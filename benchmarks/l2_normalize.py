@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jmp_rewrite as amp
-from jmp_rewrite._kernels.l2_normalize import cpu
+from jmp_rewrite._kernels import cpu_extension
 
 CPU_SHAPES = ["65536x128", "4096x1024", "1024x8192", "262144x16", "20000x300"]
 # Large enough to leave a GPU's cache and to hide the cost of a launch.
@@ -160,7 +160,7 @@ def main() -> None:
 
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
     if on_cpu:
-        print("CPU kernel:", cpu.instruction_sets()[0] if cpu.available() else "not available")
+        print("CPU kernel:", next(iter(cpu_extension.instruction_sets()), "not available"))
     for dtype in options.dtypes:
         print()
         print_table(dtype, options)

@@ -25,9 +25,12 @@ def multiply(request):
 
         @partial(jax.jit, static_argnums=3)
         def product(vectors, stacks, at, instruction_set):
-            layers = (Layer(x, x.shape[1:], i) for x, i in zip(stacks, at, strict=False))
+            layers = (Layer(x, i) for x, i in zip(stacks, at, strict=False))
             params = dict(sums_along_rows=along_rows, instruction_set=instruction_set)
-            return matvec.multiply(vectors, *layers, **params)
+            groups = 1 if scales is None else scales.shape[2]
+            return matvec.multiply(
+                vectors, *layers, kept=matrices.shape[3], groups=groups, **params
+            )
 
         return product(vectors, stacks, at, request.param)
 
@@ -98,16 +101,18 @@ def test_nan_and_overflow_reach_only_their_own_sums(multiply, along_rows):
 
 @pytest.mark.skipif(not cpu_extension.available(), reason="the extension is not built")
 @pytest.mark.parametrize(
-    ("stack", "scales", "message"),
+    ("stack", "scales", "groups", "message"),
     [
-        (np.ones(7, BFLOAT16), None, "shapes match"),
-        (np.ones(6, np.int8), None, "shapes match"),
-        (np.ones(6, np.int8), Layer(np.ones(4, BFLOAT16), (1, 2, 2)), "shapes match"),
-        (np.ones(6, np.int8), Layer(np.ones(2, np.float32), (1, 2, 1)), "dtypes"),
-        (np.ones(6, np.int32), None, "dtypes"),
+        (np.ones(7, BFLOAT16), None, 1, "shapes match"),
+        (np.ones(6, np.int8), None, 1, "shapes match"),
+        (np.ones(6, np.int8), Layer(np.ones(4, BFLOAT16)), 2, "shapes match"),
+        (np.ones(6, np.int8), Layer(np.ones(2, np.float32)), 1, "dtypes"),
+        (np.ones(6, np.int32), None, 1, "dtypes"),
     ],
 )
-def test_bad_calls_raise(stack, scales, message):
-    vectors, matrix = np.ones((1, 1, 3), BFLOAT16), Layer(stack, (1, 2, 3))
+def test_bad_calls_raise(stack, scales, groups, message):
+    vectors, matrix = np.ones((1, 1, 3), BFLOAT16), Layer(stack)
     with pytest.raises(jax.errors.JaxRuntimeError, match=message):
-        matvec.multiply(vectors, matrix, scales, sums_along_rows=True).block_until_ready()
+        matvec.multiply(
+            vectors, matrix, scales, kept=2, groups=groups, sums_along_rows=True
+        ).block_until_ready()

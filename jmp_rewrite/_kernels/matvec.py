@@ -17,10 +17,9 @@ MOST_ROWS_FOR_CODES = 32  # XLA would first have to expand them.
 
 
 class Layer(NamedTuple):
-    """`stack.reshape(-1, *shape)[at]`, where `shape` is `(batch, rows, columns)`."""
+    """One of the equal runs of consecutive elements in `stack`, whatever its shape."""
 
-    stack: jax.Array
-    shape: tuple[int, int, int]
+    stack: ArrayLike
     at: ArrayLike = 0
 
 
@@ -29,32 +28,28 @@ def multiply(
     matrix: Layer,
     scales: Layer | None = None,
     *,
+    kept: int,
+    groups: int = 1,
     sums_along_rows: bool,
     instruction_set: str = "fastest",
 ) -> jax.Array:
     """`vectors @ matrix.mT` with `sums_along_rows`, or else `vectors @ matrix`, in float32.
 
     Args:
-        vectors: `[batch, count, summed]`.
+        vectors: `[batch, count, summed]`. The result is `[batch, count, kept]`.
         matrix: Halves, or float32 that is rounded to the vectors' half dtype, or the codes of a
-            `Quantized` whose groups lie along the summed axis.
+            `Quantized` that has `groups` along the summed axis.
         scales: Those of the codes.
     """
-    (batch, count, _), stack = vectors.shape, matrix.stack
-    kept, summed = (1, 2) if sums_along_rows else (2, 1)
-    per_element = 2 if stack.dtype == CODE_DTYPES[4] else 1
-    scales = scales or Layer(jnp.zeros(0, SCALE_DTYPE), (1, 1, 1))
-    call = cpu_extension.kernel(
-        "matvecs", jax.ShapeDtypeStruct((batch, count, matrix.shape[kept]), jnp.float32)
-    )
+    batch, count, _ = vectors.shape
+    per_element = 2 if jnp.result_type(matrix.stack) == CODE_DTYPES[4] else 1
+    scales = scales or Layer(jnp.zeros(0, SCALE_DTYPE))
+    call = cpu_extension.kernel("matvecs", jax.ShapeDtypeStruct((batch, count, kept), jnp.float32))
     return call(
-        vectors.astype(jnp.float32).reshape(batch, count, matrix.shape[summed], per_element).mT,
-        stack,
-        jnp.int32(matrix.at),
-        scales.stack,
-        jnp.int32(scales.at),
+        vectors.astype(jnp.float32).reshape(batch, count, -1, per_element).mT,
+        *(x for layer in (matrix, scales) for x in (layer.stack, jnp.int32(layer.at))),
         sums_along_rows=sums_along_rows,
-        groups=np.int64(scales.shape[summed]),
+        groups=np.int64(groups),
         rounds_to_float16=bool(vectors.dtype == jnp.float16),
         instruction_set=instruction_set,
     )

@@ -28,7 +28,6 @@ from jmp_rewrite._ir import marks
 from jmp_rewrite._kernels import cpu_extension, matvec, storage
 from jmp_rewrite._kernels.layouts import row_major
 from jmp_rewrite._kernels.storage import Factor, Stored
-from jmp_rewrite._quantized.codes import CODE_DTYPES
 
 _GPUS = ("cuda", "rocm")
 _PARTIAL_SUMS = 2**17  # Enough to keep a GPU busy.
@@ -69,10 +68,8 @@ def _may_crash(operands: np.dtype, result: np.dtype) -> bool:
 
 
 def _lower(ctx: mlir.LoweringRuleContext, result: ir.Value, *, expanded: bool) -> Any:
-    dot, (platform, *others) = (
-        stablehlo.producer(result, "dot_general"),
-        ctx.module_context.platforms,
-    )
+    dot = stablehlo.producer(result, "dot_general")
+    platform, *others = ctx.module_context.platforms
     if others or not dot or not all(avals := list(map(stablehlo.float_type, dot.operands))):
         return [result]
     if max(aval.size for aval in avals) >= matvec.SMALLEST_MATRIX and stablehlo.float_type(result):
@@ -182,18 +179,13 @@ def _bands(ctx: mlir.LoweringRuleContext, matrix: Factor) -> int:
 def _kernel(x: jax.Array, stored: Stored) -> jax.Array:
     matrix = stored.factor
     batch, summed, kept = map(matrix.size, (matrix.batch, matrix.summed, matrix.kept))
-    along_rows = matrix.is_stored_as(matrix.kept, matrix.summed)
-
-    def layer(elements: storage.Contiguous, weights_each: int) -> matvec.Layer:
-        length = summed // weights_each
-        return elements.as_layer((batch, kept, length) if along_rows else (batch, length, kept))
-
-    is_packed = jnp.result_type(stored.elements.array) == CODE_DTYPES[4]
     return matvec.multiply(
         x.reshape(-1, batch, summed).swapaxes(0, 1),
-        layer(stored.elements, 2 if is_packed else 1),
-        stored.scales and layer(stored.scales, stored.group),
-        sums_along_rows=along_rows,
+        stored.elements.as_layer(),
+        stored.scales and stored.scales.as_layer(),
+        kept=kept,
+        groups=stored.groups,
+        sums_along_rows=matrix.is_stored_as(matrix.kept, matrix.summed),
     ).swapaxes(0, 1)
 
 

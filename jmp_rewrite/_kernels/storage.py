@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.mlir import ir
@@ -57,10 +56,6 @@ class _Start(NamedTuple):
     length: int
     stride: int  # In layers.
 
-    def layer(self) -> jax.Array:
-        at = jnp.ravel(self.indices)[self.position]
-        return jnp.int32(at.clip(0, min(self.length - 1, jnp.iinfo(at.dtype).max))) * self.stride
-
 
 class Contiguous(NamedTuple):
     """Consecutive elements of an array: all of them, or one layer of a stack."""
@@ -68,10 +63,13 @@ class Contiguous(NamedTuple):
     array: _Traced
     starts: tuple[_Start, ...] = ()
 
-    def as_layer(self, shape: tuple[int, int, int]) -> matvec.Layer:
+    def as_layer(self) -> matvec.Layer:
         """Once its values have been replaced by arrays."""
-        index = sum(start.layer() for start in self.starts)
-        return matvec.Layer(jnp.asarray(self.array), shape, index)
+        layer = jnp.int32(0)
+        for indices, position, length, stride in self.starts:
+            at = jnp.ravel(indices)[position]
+            layer += jnp.int32(at.clip(0, min(length - 1, jnp.iinfo(at.dtype).max))) * stride
+        return matvec.Layer(self.array, layer)
 
 
 class Stored(NamedTuple):
@@ -80,7 +78,7 @@ class Stored(NamedTuple):
     factor: Factor  # Its axes, in the order in which they are stored.
     elements: Contiguous
     scales: Contiguous | None = None  # If the elements are codes.
-    group: int = 1  # How many weights share a scale.
+    groups: int = 1  # How many scales there are along the summed axes.
 
 
 def as_stored(factor: Factor) -> Stored:
@@ -158,7 +156,7 @@ def _as_codes(factor: Factor, found: Contiguous) -> Stored | None:
     stored = _contiguous(scales, SCALE_DTYPE)
     if _dtype(stored.array) != SCALE_DTYPE:
         return None
-    return Stored(factor, _contiguous(codes, None), stored, group)
+    return Stored(factor, _contiguous(codes, None), stored, factor.size(factor.summed) // group)
 
 
 def _shape(value: ir.Value) -> tuple[int, ...]:

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jmp_rewrite._kernels.l2_normalize import cpu
+from jmp_rewrite._kernels import cpu_extension
+from jmp_rewrite._kernels.l2_normalize.dispatch import on_cpu
 
-pytestmark = pytest.mark.skipif(not cpu.available(), reason="the extension is not built")
+pytestmark = pytest.mark.skipif(not cpu_extension.available(), reason="the extension is not built")
 
 F32, BF16, F16 = jnp.float32, jnp.bfloat16, jnp.float16
 PAIRS = [(F32, F32), (BF16, BF16), (F16, F16), (BF16, F32), (F16, F32), (F32, BF16), (F32, F16)]
@@ -22,7 +23,7 @@ every_pair = pytest.mark.parametrize(("x_dtype", "y_dtype"), PAIRS)
 
 @pytest.fixture(params=["avx512", "avx2", "portable"])
 def run(request):
-    if request.param not in cpu.instruction_sets():
+    if request.param not in cpu_extension.instruction_sets():
         pytest.skip(f"needs {request.param}")
     return partial(forward_and_backward, instruction_set=request.param)
 
@@ -30,7 +31,7 @@ def run(request):
 @partial(jax.jit, static_argnames=["epsilon", "instruction_set"])
 def forward_and_backward(x, g, epsilon=1e-12, instruction_set="fastest"):
     options = dict(epsilon=epsilon, instruction_set=instruction_set)
-    return cpu.forward(x, out_dtype=g.dtype, **options), cpu.backward(x, g, **options)
+    return on_cpu(x, out_dtype=g.dtype, **options), on_cpu(x, g, out_dtype=x.dtype, **options)
 
 
 def normal(shape, dtype, seed=0):
@@ -173,5 +174,5 @@ def test_bad_calls_raise(x, g, instruction_set, message):
 def test_import_starts_no_backend():
     # JAX refuses this option once a backend has started.
     code = "import jax, jmp_rewrite; jax.config.update('jax_num_cpu_devices', 3)"
-    result = subprocess.run([sys.executable, "-c", code], cwd=Path(cpu.__file__).parents[3])
+    result = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2])
     assert result.returncode == 0

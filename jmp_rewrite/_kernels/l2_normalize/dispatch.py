@@ -2,67 +2,75 @@
 
 import math
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
-from typing import Any
 
+import jax
 import numpy as np
+from jax.core import ShapedArray
 
 from jmp_rewrite import _compat
-from jmp_rewrite._devices import capability_of, nvidia_version, preferred_dtype
-from jmp_rewrite._kernels.l2_normalize import cpu
+from jmp_rewrite._devices import Device, capability_of, nvidia_version, preferred_dtype
+from jmp_rewrite._kernels import cpu_extension
 
-Kernel = Callable[..., Any]
+# Takes `x`, or `x` and a cotangent, as `[rows, width]`, with `epsilon` and `out_dtype`.
+Kernel = Callable[..., jax.Array]
 
 
 def choose(
     platform: str | None,
     target: _compat.Target,
-    avals: Sequence[Any],
+    avals: Sequence[ShapedArray],
+    *,
     axes: tuple[int, ...],
+    epsilon: float,
     out_dtype: np.dtype,
-) -> Kernel | None:
-    shape = avals[0].shape
+) -> Callable[..., jax.Array] | None:
+    shape, dtypes = avals[0].shape, [out_dtype, *(aval.dtype for aval in avals)]
     if (
         not all(isinstance(size, int) and size > 0 for size in shape)
         or not axes
         or axes != tuple(range(len(shape) - len(axes), len(shape)))  # Rows must be contiguous.
-        or any(aval.dtype not in ("float32", "bfloat16", "float16") for aval in avals)
+        or any(dtype not in ("float32", "bfloat16", "float16") for dtype in dtypes)
     ):
         return None
-    if platform == "cpu":
-        return _on_cpu if cpu.available() else None
-    capability = capability_of(target.device)
-    # A program can be lowered for another platform than that of the device at hand.
-    if capability is None or platform != ("rocm" if capability.startswith("gfx") else "cuda"):
-        return None
-    if math.prod(shape) >= 2**31:  # The kernels' offsets are not known to be safe beyond this.
-        return None
     rows, width = math.prod(shape[: axes[0]]), math.prod(shape[axes[0] :])
-    return _on_gpu(capability, rows, width, [out_dtype, *(aval.dtype for aval in avals)])
+    if platform == "cpu":
+        kernel: Kernel | None = on_cpu if cpu_extension.available() else None
+    else:
+        kernel = _on_gpu(platform, capability_of(target.device), rows, width, dtypes)
+    if kernel is None:
+        return None
+    return lambda *operands: kernel(
+        *(x.reshape(rows, width) for x in operands), epsilon=epsilon, out_dtype=out_dtype
+    ).reshape(shape)
 
 
-def _on_cpu(x: Any, cotangent: Any = None, *, epsilon: float, out_dtype: Any) -> Any:
-    if cotangent is None:
-        return cpu.forward(x, epsilon=epsilon, out_dtype=out_dtype)
-    return cpu.backward(x, cotangent, epsilon=epsilon)
+def on_cpu(
+    *operands: jax.Array, epsilon: float, out_dtype: np.dtype, instruction_set: str = "fastest"
+) -> jax.Array:
+    name = "l2_normalize_forward" if len(operands) == 1 else "l2_normalize_backward"
+    call = cpu_extension.kernel(name, jax.ShapeDtypeStruct(operands[0].shape, out_dtype))
+    return call(*operands, epsilon=np.float32(epsilon), instruction_set=instruction_set)
 
 
-def _on_gpu(capability: str, rows: int, width: int, dtypes: Sequence[np.dtype]) -> Kernel | None:
+def _on_gpu(
+    platform: str | None, capability: str | None, rows: int, width: int, dtypes: Sequence[np.dtype]
+) -> Kernel | None:
+    if (
+        capability is None
+        # A program can be lowered for another platform than that of the device at hand.
+        or platform != ("rocm" if capability.startswith("gfx") else "cuda")
+        # The architectures with fast bfloat16 are also those that Pallas compiles for.
+        or preferred_dtype(Device("gpu", "", capability)) != "bfloat16"
+        or rows * width >= 2**31  # The kernels' offsets are not known to be safe beyond this.
+    ):
+        return None
     # Importing Pallas takes a second.
     from jmp_rewrite._compat.mosaic import IS_USABLE
     from jmp_rewrite._kernels.l2_normalize import mosaic, triton
 
-    # The architectures with fast bfloat16 are also those that Pallas compiles for.
-    if (
-        preferred_dtype(SimpleNamespace(platform="gpu", compute_capability=capability))
-        != "bfloat16"
-    ):
-        return None
     version = nvidia_version(capability)
     # Code for another architecture than the GPU's aborts the process.
     runs_mosaic = IS_USABLE and version is not None and version == _compat.mosaic_architecture()
     if runs_mosaic and mosaic.block_for(rows, width, dtypes):
         return mosaic.kernel
-    if triton.fits(width) and _compat.triton_can_lower():
-        return triton.kernel
-    return None
+    return triton.kernel if width <= triton.MAX_WIDTH and _compat.triton_can_lower() else None

@@ -4,36 +4,33 @@
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-
-Total = Callable[[Any], Any]
+from jax import Array, lax
 
 
 def arithmetic_dtype(dtype: np.dtype) -> np.dtype:
     return dtype if dtype.itemsize >= 4 else np.dtype("float32")
 
 
-def apply(x: Any, cotangent: Any = None, *, epsilon: float, total: Total) -> Any:
+def apply(*operands: Array, epsilon: float, total: Callable[[Array], Array]) -> Array:
     """The forward pass of `x`, or the backward pass of `x` and a cotangent."""
-    operands = widened(x) if cotangent is None else widened(x, cotangent)
-    return finish(operands, list(map(total, terms(operands))), epsilon)
+    wide = widened(*operands)
+    return finish(wide, list(map(total, terms(wide))), epsilon)
 
 
-def widened(x: Any, *cotangent: Any) -> list[Any]:
-    return [operand.astype(arithmetic_dtype(x.dtype)) for operand in (x, *cotangent)]
+def widened(*operands: Array) -> list[Array]:
+    return [x.astype(arithmetic_dtype(operands[0].dtype)) for x in operands]
 
 
-def terms(operands: Sequence[Any]) -> list[Any]:
+def terms(operands: Sequence[Array]) -> list[Array]:
     """What is summed along each row."""
     x, *cotangent = operands
     return [_real(x * other) for other in (_conj(x), *cotangent)]
 
 
-def finish(operands: Sequence[Any], sums: Sequence[Any], epsilon: float) -> Any:
+def finish(operands: Sequence[Array], sums: Sequence[Array], epsilon: float) -> Array:
     """The result for any part of a row, given the sums of the whole row's terms."""
     x, squares = operands[0], sums[0]
     floor = squares.dtype.type(epsilon)
@@ -48,9 +45,9 @@ def finish(operands: Sequence[Any], sums: Sequence[Any], epsilon: float) -> Any:
 
 
 # The GPU back ends cannot lower `real` or `conj`, even of a real number.
-def _real(x: Any) -> Any:
+def _real(x: Array) -> Array:
     return lax.real(x) if jnp.iscomplexobj(x) else x
 
 
-def _conj(x: Any) -> Any:
+def _conj(x: Array) -> Array:
     return lax.conj(x) if jnp.iscomplexobj(x) else x

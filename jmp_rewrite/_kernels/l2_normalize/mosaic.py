@@ -1,7 +1,4 @@
-"""The kernel for Pallas's Mosaic GPU. It keeps whole rows in registers, so it reads them once.
-
-It takes `x`, or `x` and a cotangent, as `[rows, width]`.
-"""
+"""The kernel for Pallas's Mosaic GPU. It keeps whole rows in registers, so it reads them once."""
 
 import functools
 import math

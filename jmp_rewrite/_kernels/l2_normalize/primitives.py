@@ -5,13 +5,14 @@ Both take `x`, and the backward pass a cotangent too, so the operands tell the p
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 from jax.sharding import NamedSharding, PartitionSpec
@@ -22,48 +23,17 @@ from jmp_rewrite._kernels.l2_normalize import dispatch, maths
 
 
 def through_xla(
-    *operands: Any,
+    *operands: jax.Array,
     axes: tuple[int, ...],
     epsilon: float,
     out_dtype: np.dtype,
     mesh_axes: Sequence[str] = (),
-) -> Any:
-    def total(terms: Any) -> Any:
+) -> jax.Array:
+    def total(terms: jax.Array) -> jax.Array:
         local = jnp.sum(terms, axes, keepdims=True)
         return lax.psum(local, tuple(mesh_axes)) if mesh_axes else local
 
     return maths.apply(*operands, epsilon=epsilon, total=total).astype(out_dtype)
-
-
-def _abstract_eval(x: Any, *_: Any, out_dtype: np.dtype, **__: Any) -> Any:
-    return x.update(dtype=out_dtype, weak_type=False)
-
-
-def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
-    """For second derivatives, which are left to XLA."""
-    tangents = tuple(map(ad.instantiate_zeros, tangents))
-    _, tangent = jax.jvp(functools.partial(through_xla, **params), tuple(primals), tangents)
-    return primitive.bind(*primals, **params), tangent
-
-
-def _batch(
-    primitive: Primitive, axis: Any, operands: Any, dims: Any, *, axes: Any, **params: Any
-) -> tuple[Any, int | None]:
-    if all(dim is None for dim in dims):
-        return primitive.bind(*operands, axes=axes, **params), None
-    operands = [_compat.batch_first(axis, x, dim) for x, dim in zip(operands, dims, strict=True)]
-    return primitive.bind(*operands, axes=tuple(a + 1 for a in axes), **params), 0
-
-
-def _choose(platform: str | None, target: _compat.Target, avals: Any, **params: Any) -> Any:
-    kernel = dispatch.choose(platform, target, avals, params["axes"], params["out_dtype"])
-    return kernel and functools.partial(_on_rows, kernel, **params)
-
-
-def _on_rows(kernel: Callable[..., Any], *operands: Any, axes: Any, **params: Any) -> Any:
-    shape = operands[0].shape
-    rows = [x.reshape(-1, math.prod(shape[a] for a in axes)) for x in operands]
-    return kernel(*rows, **params).reshape(shape)
 
 
 def _partition(mesh: Any, operands: Any, **params: Any) -> tuple[Any, Any, Any]:
@@ -78,22 +48,30 @@ def _partition(mesh: Any, operands: Any, **params: Any) -> tuple[Any, Any, Any]:
     return on_device, sharding, (sharding,) * len(operands)
 
 
-def _sharding_rule(avals: Any, **_: Any) -> str:
+def _sharding_rule(avals: Sequence[ShapedArray], **_: object) -> str:
     dims = " ".join(f"d{i}" for i in range(avals[0].ndim))
     return f"{', '.join([dims] * len(avals))} -> {dims}"
 
 
 def _primitive(name: str) -> Primitive:
-    primitive: Primitive = _primitives.define(
-        name,
-        abstract_eval=_abstract_eval,
-        jvp=lambda *args, **params: _jvp(primitive, *args, **params),
-        batch=lambda *args, **params: _batch(primitive, *args, **params),
-    )
+    def jvp(primals: Sequence[jax.Array], tangents: Any, **params: Any) -> tuple[jax.Array, ...]:
+        """For second derivatives, which are left to XLA."""
+        tangents = list(map(ad.instantiate_zeros, tangents))
+        _, tangent = jax.jvp(functools.partial(through_xla, **params), list(primals), tangents)
+        return primitive.bind(*primals, **params), tangent
+
+    def batch(axis: Any, operands: Any, dims: Any, *, axes: tuple[int, ...], **params: Any) -> Any:
+        if all(dim is None for dim in dims):
+            return primitive.bind(*operands, axes=axes, **params), None
+        operands = (_compat.batch_first(axis, *pair) for pair in zip(operands, dims, strict=True))
+        return primitive.bind(*operands, axes=tuple(a + 1 for a in axes), **params), 0
+
+    result_type = lambda x, *_, out_dtype, **__: x.update(dtype=out_dtype, weak_type=False)
+    primitive: Primitive = _primitives.define(name, abstract_eval=result_type, jvp=jvp, batch=batch)
     lowering.define(
         primitive,
         through_xla=through_xla,
-        choose=_choose,
+        choose=dispatch.choose,
         partition=_partition,
         sharding_rule=_sharding_rule,
     )

@@ -1,7 +1,4 @@
-"""The kernel for Pallas's Triton. It keeps whole rows in registers, so it reads them once.
-
-It takes `x`, or `x` and a cotangent, as `[rows, width]`.
-"""
+"""The kernel for Pallas's Triton. It keeps whole rows in registers, so it reads them once."""
 
 from typing import Any
 
@@ -13,12 +10,8 @@ from jax.experimental import pallas as pl
 
 from jmp_rewrite._kernels.l2_normalize import maths
 
-_MAX_WIDTH = 8192  # Wider rows come close to spilling out of registers.
+MAX_WIDTH = 8192  # Wider rows come close to spilling out of registers.
 _BLOCK = 2048  # Elements. Narrow rows are grouped so that every thread has full loads.
-
-
-def fits(width: int) -> bool:
-    return width <= _MAX_WIDTH
 
 
 def kernel(*operands: Any, epsilon: float, out_dtype: np.dtype, interpret: bool = False) -> Any:
