@@ -92,8 +92,9 @@ def dequantize(tree: Any) -> Any:
     def visit(path: jax.tree_util.KeyPath, x: Any) -> Any:
         if not is_quantized(x):
             return x
-        expand = functools.partial(jax.eval_shape, expanded) if _is_a_shape(x) else expanded
-        return expand(checked(x, f"tree{jax.tree_util.keystr(path)}"))
+        x = checked(x, f"tree{jax.tree_util.keystr(path)}")
+        is_a_shape = isinstance(x.codes, jax.ShapeDtypeStruct)
+        return jax.eval_shape(expanded, x) if is_a_shape else expanded(x)
 
     return jax.tree.map_with_path(visit, tree, is_leaf=is_quantized)
 
@@ -134,7 +135,3 @@ def _has_its_layout(x: Quantized) -> bool:
     count, groups = codes.pop(x.axis) * 8 // x.bits, scales.pop(x.axis)
     are_alike = all(m in (1, n) for n, m in zip(codes, scales, strict=True))
     return are_alike and count % groups == 0 and 0 <= count - x.length < 2 * groups
-
-
-def _is_a_shape(x: Quantized) -> bool:
-    return isinstance(x.codes, jax.ShapeDtypeStruct)

@@ -44,6 +44,12 @@ class Layout(NamedTuple):
             codes[axis] = scales[axis] * size * bits // 8
         return cls(bits, axis - len(shape), tuple(codes), tuple(scales))
 
+    @property
+    def shared_axes(self) -> list[int]:
+        """Those, but for the groups' own, along which one scale serves all."""
+        axes = range(len(self.codes))
+        return [a for a in axes if self.scales[a] < self.codes[a] and a != axes[self.axis]]
+
 
 def _groups(length: int, least: int) -> tuple[int, int]:
     """How many groups, and their size, which is even. Only an awkward length is padded."""
@@ -63,15 +69,15 @@ def level(code: Any) -> Any:
 _LEVELS = level(np.arange(-8, 8, dtype=np.float32))
 
 
-def encode(x: jax.Array, bits: int, axis: int, groups: int, shared: Sequence[int]) -> Any:
-    """The codes and the scales. `axis` is cut into `groups`, and the axes `shared` are not cut."""
-    axis %= x.ndim
-    size = x.shape[axis] if (bits, groups) == (8, 1) else 2 * math.ceil(x.shape[axis] / groups / 2)
+def encode(layout: Layout, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The codes and the scales of an array, or of a block of it that holds whole groups."""
+    axis, groups = layout.axis % x.ndim, layout.scales[layout.axis]
+    size = layout.codes[axis] * 8 // layout.bits // groups
     padding = [(0, groups * size - x.shape[axis]) if a == axis else (0, 0) for a in range(x.ndim)]
     x = jnp.pad(x.astype(jnp.float32), padding)
     x = x.reshape(*x.shape[:axis], groups, size, *x.shape[axis + 1 :])
-    within = (axis + 1, *(a + (a > axis) for a in shared))
-    codes, scales = _bytes(x, within) if bits == 8 else _nibbles(x, axis + 1)
+    within = (axis + 1, *(a + (a > axis) for a in layout.shared_axes))
+    codes, scales = _bytes(x, within) if layout.bits == 8 else _nibbles(x, axis + 1)
     return lax.collapse(codes, axis, axis + 2), scales.squeeze(axis + 1)
 
 

@@ -17,58 +17,45 @@ from jmp_rewrite._quantized.codes import CODE_DTYPES, SCALE_DTYPE, Layout, encod
 
 _BLOCK = 2**21  # Elements on each device.
 Source = jax.Array | np.ndarray | jax.ShapeDtypeStruct
-_Parts = tuple[jax.Array, jax.Array]  # Codes and scales.
+_Advance = Callable[[int], object]  # It is told how many more elements are done.
+_Parts = tuple[jax.Array, ...]  # Codes and scales.
 _Shardings = tuple[Sharding | None, ...]
 
 
-def quantize(x: Source, layout: Layout, name: str, advance: Callable[[int], Any]) -> Quantized:
-    """`advance` is told how many more elements are done."""
+def quantize(x: Source, layout: Layout, name: str, advance: _Advance) -> Quantized:
     is_traced = isinstance(x, jax.core.Tracer)
     sharding = jax.typeof(x).sharding if is_traced else getattr(x, "sharding", None)
     types = (layout.codes, CODE_DTYPES[layout.bits]), (layout.scales, SCALE_DTYPE)
-    shardings = tuple(_fitted(sharding, shape) for shape, _ in types)
-    parts: Sequence[Any]
-    if isinstance(x, jax.ShapeDtypeStruct):
-        parts = [
-            jax.ShapeDtypeStruct(*t, sharding=s) for t, s in zip(types, shardings, strict=True)
-        ]
-    elif is_traced:  # A weight that is not finite gives a scale that is not.
-        parts = _with_shardings(functools.partial(_encoded, layout=layout), shardings)(x)
-    else:
-        with jax.ensure_compile_time_eval():
-            parts = [jnp.zeros(*t, device=s) for t, s in zip(types, shardings, strict=True)]
-            parts = _filled(tuple(parts), x, layout, shardings, name, advance)
+    parts: Any = tuple(jax.ShapeDtypeStruct(*t, sharding=_fitted(sharding, t[0])) for t in types)
+    shardings = tuple(part.sharding for part in parts)
+    if is_traced:  # A weight that is not finite gives a scale that is not.
+        parts = _with_shardings(functools.partial(encode, layout), shardings)(x)
+    elif not isinstance(x, jax.ShapeDtypeStruct):
+        parts = _filled(parts, x, layout, name, advance)
     return Quantized(parts[0], parts[1], layout.bits, layout.axis, x.shape[layout.axis])
 
 
+@jax.ensure_compile_time_eval()
 def _filled(
-    parts: Any,
-    x: jax.Array | np.ndarray,
-    layout: Layout,
-    shardings: _Shardings,
-    name: str,
-    advance: Callable[[int], Any],
+    like: _Parts, x: jax.Array | np.ndarray, layout: Layout, name: str, advance: _Advance
 ) -> _Parts:
-    block = _block(x, layout)
-    # The last block overlaps the one before it, so that all have one shape.
-    along = ([*range(0, n - size, size), n - size] for n, size in zip(x.shape, block, strict=True))
-    corners = list(itertools.product(*along))
-    for n, corner in enumerate(corners):
-        values = x[tuple(slice(i, i + size) for i, size in zip(corner, block, strict=True))]
-        parts, is_finite = _writer(layout, shardings)(parts, values, corner)
+    write = _writer(layout, tuple(part.sharding for part in like))
+    parts = tuple(jnp.zeros(part.shape, part.dtype, device=part.sharding) for part in like)
+    for n, block in enumerate(blocks := _blocks(x, layout)):
+        parts, is_finite = write(parts, x[block], [along.start for along in block])
         if not is_finite:
             raise ValueError(
                 f"{name} has a value that is not finite, so it cannot be quantized. Check the "
                 "checkpoint, or name the array in quantize_inputs(keep=...)."
             )
-        advance(x.size * (n + 1) // len(corners) - x.size * n // len(corners))
+        advance(x.size * (n + 1) // len(blocks) - x.size * n // len(blocks))
     return parts
 
 
 @functools.lru_cache(maxsize=64)
 def _writer(layout: Layout, shardings: _Shardings) -> Callable[..., tuple[_Parts, jax.Array]]:
-    def write(parts: _Parts, values: jax.Array, corner: Sequence[int]) -> tuple[jax.Array, ...]:
-        pairs = zip(parts, _encoded(values, layout), strict=True)
+    def write(parts: _Parts, values: jax.Array, corner: Sequence[int]) -> _Parts:
+        pairs = zip(parts, encode(layout, values), strict=True)
         return tuple(lax.dynamic_update_slice(whole, part, corner) for whole, part in pairs)
 
     def step(parts: _Parts, values: jax.Array, corner: Sequence[int]) -> Any:
@@ -77,24 +64,18 @@ def _writer(layout: Layout, shardings: _Shardings) -> Callable[..., tuple[_Parts
     return jax.jit(step, donate_argnums=0, out_shardings=(shardings, None))
 
 
-def _encoded(x: jax.Array, layout: Layout) -> _Parts:
-    return encode(x, layout.bits, layout.axis, layout.scales[layout.axis], _shared_axes(layout))
-
-
-def _shared_axes(layout: Layout) -> list[int]:
-    """Those, but for the groups' own, along which one scale serves all."""
-    axes = range(len(layout.codes))
-    return [a for a in axes if layout.scales[a] < layout.codes[a] and a != axes[layout.axis]]
-
-
-def _block(x: jax.Array | np.ndarray, layout: Layout) -> list[int]:
-    """It holds whole groups, and is cut along no sharded axis."""
+def _blocks(x: jax.Array | np.ndarray, layout: Layout) -> list[tuple[slice, ...]]:
+    """Each holds whole groups, and is cut along no sharded axis."""
     local = list(x.sharding.shard_shape(x.shape) if isinstance(x, jax.Array) else x.shape)
-    block, whole = list(x.shape), [*_shared_axes(layout), layout.axis % x.ndim]
-    for axis in (a for a in range(x.ndim) if a not in whole and local[a] == x.shape[a]):
-        count = min(local[axis], math.ceil(math.prod(local) / _BLOCK))
-        block[axis] = local[axis] = math.ceil(local[axis] / count)
-    return block
+    whole, slices = [*layout.shared_axes, layout.axis % x.ndim], []
+    for axis, length in enumerate(x.shape):
+        size = length
+        if axis not in whole and local[axis] == length:
+            count = min(length, math.ceil(math.prod(local) / _BLOCK))
+            size = local[axis] = math.ceil(length / count)
+        # The last block overlaps the one before it, so that all have one shape.
+        slices.append([slice(i, i + size) for i in (*range(0, length - size, size), length - size)])
+    return list(itertools.product(*slices))
 
 
 def _fitted(sharding: Sharding | None, shape: Sequence[int]) -> Sharding | None:

@@ -11,6 +11,7 @@ from helpers import error, normal
 
 import jmp_rewrite as amp
 from jmp_rewrite._quantized import loading
+from jmp_rewrite._quantized.codes import Layout
 
 BITS = pytest.mark.parametrize("bits", [8, 4])
 TOLERANCE = {8: 0.01, 4: 0.085}  # For normal weights. NF4 gives 0.092.
@@ -46,6 +47,14 @@ def test_any_length_is_small_accurate_and_as_documented(length, bits):
     assert (q.shape, q.bits) == (w.shape, bits) and 8 * q.nbytes / w.size <= {8: 8.3, 4: 4.6}[bits]
     np.testing.assert_array_equal(amp.dequantize(q), as_documented(q))
     assert error(amp.dequantize(q), w) < TOLERANCE[bits] * (1.1 if length % 2 else 1)
+
+
+def test_an_odd_group_is_padded_alike_for_arrays_tracers_and_shapes():
+    w, layout = normal(0, 8, 67), Layout.of((8, 67), 8, [1], mixed=True)
+    quantize = lambda w: loading.quantize(w, layout, "w", lambda count: None)
+    shape = jax.eval_shape(lambda: w)
+    results = quantize(w), jax.eval_shape(quantize, w), quantize(shape)
+    assert [q.codes.shape for q in results] == [(8, 68)] * 3
 
 
 @BITS
