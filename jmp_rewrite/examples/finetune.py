@@ -22,6 +22,7 @@ import jmp_rewrite as amp
 try:
     from jmp_rewrite.examples import corpus, export, llama, loading
     from jmp_rewrite.examples.checkpoints import Checkpoints
+    from jmp_rewrite.examples.generation import generate
     from jmp_rewrite.examples.llama import Params
     from jmp_rewrite.examples.published import Published, open_model
 except ModuleNotFoundError as error:
@@ -132,26 +133,6 @@ def fine_tune(
     return state, frozen
 
 
-def generate(
-    source: Published, params: Params, prompt: list[int], args: argparse.Namespace
-) -> list[int]:
-    """The prompt, and then the likeliest token each time until one ends the text."""
-    model = source.config.model
-    decode = jax.jit(
-        amp.autocast(model.decode, dtype=args.dtype, half_inputs=True), donate_argnums=1
-    )
-    shape = model.cache_shape(params, len(prompt) + args.new_tokens)
-    cache = jnp.zeros(shape, args.dtype), jnp.zeros(shape, args.dtype)
-    tokens, start = list(prompt), 0
-    for _ in tqdm(range(args.new_tokens), unit="token", leave=False):
-        logits, cache = decode(params, cache, np.array([tokens[start:]]), start)
-        if (token := int(logits.argmax())) in source.config.end_tokens:
-            break
-        start = len(tokens)
-        tokens.append(token)
-    return tokens
-
-
 def make_parser() -> argparse.ArgumentParser:
     def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
         def parse(text: str) -> float:
@@ -231,7 +212,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         opt_state = state.opt_state if has_master_weights(args) else None
         export.export(args.export, source, params, opt_state)
         print(f"Exported to {args.export}.")
-    print(source.tokenizer.decode(generate(source, params, prompt, args)))
+    tokens = generate(source.config, params, prompt, args.new_tokens, args.dtype)
+    print(source.tokenizer.decode(tokens))
 
 
 if __name__ == "__main__":

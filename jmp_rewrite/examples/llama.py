@@ -63,6 +63,7 @@ class Llama(NamedTuple):
         ) -> tuple[jax.Array, Cache | None]:
             weights, adapters, cache = slices
 
+            @jax.named_scope("dense")  # For a policy's globs.
             def dense(x: jax.Array, name: str) -> jax.Array:
                 y = x @ weights[name]
                 return y + x @ adapters[name]["a"] @ adapters[name]["b"] if adapters else y

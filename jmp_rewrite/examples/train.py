@@ -168,18 +168,16 @@ def save_plot(runs: Sequence[TrainingResult], path: pathlib.Path) -> None:
 
 
 def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser("python -m jmp_rewrite.examples.train", description=__doc__)
-    parser.add_argument("--steps", type=int, default=STEPS, help="default: %(default)s")
-    parser.add_argument(
-        "--text-steps",
-        type=int,
-        default=text.STEPS,
-        help="the transformer's, or 0 to skip it; default: %(default)s",
+    parser = argparse.ArgumentParser(
+        "python -m jmp_rewrite.examples.train",
+        description=__doc__,
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
-    parser.add_argument(
-        "--plot", type=pathlib.Path, metavar="FILE", help="save the loss and scale curves"
-    )
-    parser.add_argument(
+    add = parser.add_argument
+    add("--steps", type=int, default=STEPS, help="of each run on digits")
+    add("--text-steps", type=int, default=text.STEPS, help="the transformer's, or 0 to skip it")
+    add("--plot", type=pathlib.Path, metavar="FILE", help="save the loss and scale curves")
+    add(
         "--loss-weight",
         type=float,
         default=1.0,

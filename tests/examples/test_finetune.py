@@ -132,9 +132,8 @@ def test_generation_stops_at_an_end_token(tmp_path):
     first = int(reference_logits(tensors, [2])[-1].argmax())
     edit_json(tmp_path / "model/config.json", eos_token_id=[0, first])
     source, _, prompt, _, args = prepare("--dtype=float32")
-    assert finetune.generate(source, loading.load(source, source.config.shapes), prompt, args) == [
-        2
-    ]
+    params = loading.load(source, source.config.shapes)
+    assert finetune.generate(source.config, params, prompt, args.new_tokens, args.dtype) == [2]
 
 
 @pytest.mark.parametrize(

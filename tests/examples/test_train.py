@@ -42,7 +42,7 @@ def test_the_transformer_learns_and_its_half_cache_matches_a_whole_pass():
     assert test_loss < 3  # Guessing gives 4.85.
     line = text.generate(params, "The ")
     assert line.startswith("The ") and len(line) == text.LENGTH
-    assert jax.jit(text.loss_fn)(params, np.array([list(line.encode())])) < test_loss
+    assert jax.jit(text.CONFIG.model.loss)(params, np.array([list(line.encode())])) < test_loss
 
 
 @pytest.mark.parametrize(
