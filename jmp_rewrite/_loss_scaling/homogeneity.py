@@ -6,14 +6,13 @@ degree 1. A rule that cannot be followed, as through a loop or a kernel, is take
 
 import enum
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jmp_rewrite import _compat
+from jmp_rewrite import _compat, _primitives
 from jmp_rewrite._compat import Body, Kind
 from jmp_rewrite._ir import build
 from jmp_rewrite._ir.graph import Graph, Node, Value
@@ -52,14 +51,12 @@ def check_backward_rules(body: Body) -> None:
 def _commutes_with_scaling(eqn: JaxprEqn, closed_over: int) -> bool:
     avals = [v.aval for v in eqn.invars]
     is_float = lambda aval: jnp.issubdtype(aval.dtype, jnp.inexact)
+    fun = lambda *xs: list(filter(is_float, _compat.bind(eqn.primitive, xs, eqn.params)))
+    moving = [i for i in range(closed_over, len(avals)) if is_float(avals[i])]
 
-    def pull_back(*args: Any) -> Sequence[Any]:
-        def fun(moved: dict[int, Any]) -> list[Any]:
-            operands = [moved.get(i, x) for i, x in enumerate(args[: len(avals)])]
-            return list(filter(is_float, _compat.bind(eqn.primitive, operands, eqn.params)))
-
-        moving = {i: args[i] for i in range(closed_over, len(avals)) if is_float(avals[i])}
-        return jax.tree.leaves(jax.vjp(fun, moving)[1](list(args[len(avals) :])))
+    def pull_back(*args: jax.Array) -> Sequence[jax.Array]:
+        partial, primals = _primitives.function_of(fun, args[: len(avals)], moving)
+        return jax.vjp(partial, *primals)[1](list(args[len(avals) :]))
 
     try:
         cotangents = [v.aval.to_ct_aval() for v in eqn.outvars if is_float(v.aval)]

@@ -7,10 +7,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jmp_rewrite._extra_args import with_extra_args
 from jmp_rewrite._loss_scaling import schedule, skip, stale, unscaled
 from jmp_rewrite._loss_scaling.schedule import DynamicLossScale
 from jmp_rewrite._loss_scaling.state import LossScaleState, find_states
+from jmp_rewrite._wrappers import (
+    by_path,
+    has_dtype,
+    map_at,
+    narrowed_like,
+    widened,
+    with_extra_args,
+)
 
 _ALREADY_WRAPPED = (
     "This optimizer already has loss scaling. Apply with_loss_scaling (or enable) to it once, as "
@@ -79,18 +86,22 @@ def with_loss_scaling(
         if settings.min_scale < settings.max_scale:
             guard.check(updates, state.loss_scale)
         unscaled.check(updates, state.loss_scale, settings, warned)
-        grads = jax.tree.map(lambda g: _float_zeros(g) if _is_float0(g) else g, updates)
+        # An integer's gradient is float0, on which Optax cannot do arithmetic.
+        integers = {path for path, g in by_path(updates).items() if has_dtype(g, jax.dtypes.float0)}
+        grads = map_at(integers, lambda _, g: jnp.zeros(g.shape, jnp.float32), updates)
         finite = skip.all_finite(grads, axis_name)
-        steps, inner_state = _update_in_range(inner, grads, state.inner_state, params, extra_args)
+        step = lambda grads: inner.update(grads, state.inner_state, params, **extra_args)
+        if _in_float16(grads):  # Their squares would overflow, so the optimizer gets float32.
+            as_written = jax.eval_shape(lambda: step(grads))
+            steps, inner_state = narrowed_like(step(widened(grads, jnp.float16)), as_written)
+        else:
+            steps, inner_state = step(grads)
         # Such a step or moment may not fit float16, although the gradients did.
-        if narrow := list(filter(_is_float16, jax.tree.leaves((steps, inner_state)))):
+        if narrow := _in_float16((steps, inner_state)):
             finite &= skip.all_finite(narrow, axis_name)
         steps = skip.select(finite, steps, jax.tree.map(jnp.zeros_like, steps))
-        if any(map(_is_float0, jax.tree.leaves(updates))):
-            # Weak integer zeros, which `optax.apply_updates` adds to any integer without rounding.
-            steps = jax.tree.map(
-                lambda g, step: jnp.full(g.shape, 0) if _is_float0(g) else step, updates, steps
-            )
+        # Weak integer zeros, which `optax.apply_updates` adds to any integer without rounding.
+        steps = map_at(integers, lambda _, x: jnp.full(x.shape, 0), steps)
         inner_state = skip.select(finite, inner_state, state.inner_state)
         state = schedule.advance(settings, state, finite)._replace(inner_state=inner_state)
         guard.note_issued(state.loss_scale)
@@ -99,36 +110,8 @@ def with_loss_scaling(
     return _LossScaledOptimizer(init, update)
 
 
-def _update_in_range(
-    inner: optax.GradientTransformationExtraArgs,
-    grads: optax.Updates,
-    state: optax.OptState,
-    params: optax.Params | None,
-    extra_args: dict[str, Any],
-) -> tuple[optax.Updates, optax.OptState]:
-    """Runs the optimizer on float16 gradients in float32, where their squares do not overflow."""
-    if not any(map(_is_float16, jax.tree.leaves(grads))):
-        return inner.update(grads, state, params, **extra_args)
-    as_written = jax.eval_shape(lambda: inner.update(grads, state, params, **extra_args))
-    wide = jax.tree.map(lambda g: g.astype(jnp.float32) if _is_float16(g) else g, grads)
-    return jax.tree.map(
-        lambda x, like: x.astype(like.dtype) if _is_float16(like) else x,
-        inner.update(wide, state, params, **extra_args),
-        as_written,
-    )
-
-
-def _is_float16(x: Any) -> bool:
-    return getattr(x, "dtype", None) == jnp.float16
-
-
-def _is_float0(x: Any) -> bool:
-    return getattr(x, "dtype", None) == jax.dtypes.float0
-
-
-def _float_zeros(x: Any) -> jax.Array:
-    """Stands in for the float0 gradient of an integer, on which Optax cannot do arithmetic."""
-    return jnp.zeros(x.shape, jnp.float32)
+def _in_float16(tree: object) -> list[jax.Array]:
+    return [x for x in jax.tree.leaves(tree) if has_dtype(x, jnp.float16)]
 
 
 def _as_differentiable(param: Any) -> Any:

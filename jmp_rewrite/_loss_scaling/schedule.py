@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,8 +12,23 @@ import optax
 
 from jmp_rewrite._loss_scaling.state import LossScaleState
 
-# Beyond this a scale or its reciprocal is subnormal in float32, and XLA flushes it to zero.
-_SCALE_LIMIT = 2.0**126
+# For each setting, a test and what it asks for.
+_Rule = tuple[Callable[[float], bool], str]
+_COUNT: _Rule = (
+    lambda x: x.is_integer() and 1 <= x < 2**31,
+    "a whole number of steps from 1 to 2**31 - 1",
+)
+# Beyond these a scale or its reciprocal is subnormal in float32, and XLA flushes it to zero.
+_SCALE: _Rule = (
+    lambda x: 2.0**-126 <= x <= 2.0**126,
+    "positive and finite, from 2**-126 to 2**126, and is best a power of two such as 2**15",
+)
+_RULES: dict[str, _Rule] = {
+    "growth_factor": (lambda x: 1 < x < math.inf, "finite and above 1, such as 2"),
+    "backoff_factor": (lambda x: 0 < x < 1, "between 0 and 1, such as 0.5"),
+    **dict.fromkeys(["growth_interval", "hysteresis"], _COUNT),
+    **dict.fromkeys(["initial", "min_scale", "max_scale"], _SCALE),
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,16 +55,8 @@ class DynamicLossScale:
     hysteresis: int = 1
 
     def __post_init__(self) -> None:
-        for name, parse in _PARSERS.items():
-            object.__setattr__(self, name, parse(name, getattr(self, name)))
-        if not 1 < self.growth_factor < math.inf:
-            raise ValueError(
-                f"growth_factor must be finite and above 1, such as 2; got {self.growth_factor}."
-            )
-        if not 0 < self.backoff_factor < 1:
-            raise ValueError(
-                f"backoff_factor must be between 0 and 1, such as 0.5; got {self.backoff_factor}."
-            )
+        for name, rule in _RULES.items():
+            object.__setattr__(self, name, _checked(name, getattr(self, name), rule))
         if not self.min_scale <= self.initial <= self.max_scale:
             raise ValueError(
                 f"The bounds are inconsistent: got min_scale={self.min_scale}, "
@@ -68,7 +76,7 @@ def as_settings(loss_scale: str | float | DynamicLossScale) -> DynamicLossScale:
             f'loss_scale must be "dynamic", a DynamicLossScale(...) or a number; got '
             f"{loss_scale!r}."
         )
-    scale = _parse_scale("loss_scale", loss_scale)
+    scale = _checked("loss_scale", loss_scale, _SCALE)
     return DynamicLossScale(initial=scale, min_scale=scale, max_scale=scale)
 
 
@@ -105,43 +113,17 @@ def advance(settings: DynamicLossScale, state: LossScaleState, finite: jax.Array
     )
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     if isinstance(value, np.generic | np.ndarray | jax.Array):
         return value.shape == () and jnp.isdtype(value.dtype, ("integral", "real floating"))
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def _parse_number(name: str, value: Any) -> float:
+def _checked(name: str, value: Any, rule: _Rule) -> float:
+    """The value as a Python number, which can be hashed."""
+    is_valid, wanted = rule
     if not _is_number(value):
         raise TypeError(f"{name} must be a real number; got {value!r}.")
-    return float(value)
-
-
-def _parse_scale(name: str, value: Any) -> float:
-    scale = _parse_number(name, value)
-    if not 1 / _SCALE_LIMIT <= scale <= _SCALE_LIMIT:
-        raise ValueError(
-            f"{name} must be positive and finite, from 2**-126 to 2**126; got {value!r}. "
-            "Use a power of two, such as 2**15."
-        )
-    return scale
-
-
-def _parse_count(name: str, value: Any) -> int:
-    count = _parse_number(name, value)
-    if not (count.is_integer() and 1 <= count < 2**31):
-        raise ValueError(
-            f"{name} must be a whole number of steps from 1 to 2**31 - 1; got {value!r}."
-        )
-    return int(count)
-
-
-_PARSERS = {
-    "initial": _parse_scale,
-    "growth_interval": _parse_count,
-    "growth_factor": _parse_number,
-    "backoff_factor": _parse_number,
-    "min_scale": _parse_scale,
-    "max_scale": _parse_scale,
-    "hysteresis": _parse_count,
-}
+    if not is_valid(float(value)):
+        raise ValueError(f"{name} must be {wanted}; got {value!r}.")
+    return int(value) if rule is _COUNT else float(value)

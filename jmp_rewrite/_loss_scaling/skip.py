@@ -1,15 +1,14 @@
 """Skipping a step on the device: a finiteness test, and selects that fuse with the update."""
 
 from collections.abc import Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmp_rewrite._loss_scaling.state import is_nnx_variable, unbatched_state
-
-Tree = TypeVar("Tree")
+from jmp_rewrite._loss_scaling.state import unbatched_state
+from jmp_rewrite._wrappers import Tree, is_nnx_variable
 
 _ARRAY_LIKE = (jax.Array, np.ndarray, np.generic, int, float, complex)
 

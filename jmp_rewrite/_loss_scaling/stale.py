@@ -62,7 +62,8 @@ class Guard:
     def check(self, grads: Any, scale: jax.Array) -> None:
         self.note_issued(scale)  # It may have been restored.
         eqns, (scale_var, *outputs) = _compat.traced_so_far([scale, *jax.tree.leaves(grads)])
-        if unscalings := set(map(id, unscaled.unscalings(eqns, outputs))):
+        makers = unscaled.makers(eqns, outputs)
+        if unscalings := {id(eqn) for eqn, _ in makers if eqn.primitive is scale_cotangent_p}:
             fixed = _compat.inputs_fixed_across_steps()
             is_stale = bool(unscalings & set(map(id, _with_fixed_scale(eqns, fixed))))
             is_stale &= scale_var is not None and not _is_fixed(scale_var, fixed)

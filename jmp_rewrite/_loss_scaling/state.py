@@ -1,11 +1,12 @@
 """The state of `with_loss_scaling`, and how to find it inside an optimizer state."""
 
-import sys
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+
+from jmp_rewrite._wrappers import is_nnx_variable
 
 
 class LossScaleState(NamedTuple):
@@ -71,8 +72,10 @@ def loss_scale_state(opt_state: Any) -> LossScaleState:
             f"Found {len(states)} loss scales where one is needed. Pass the state of a single "
             "optimizer, and apply with_loss_scaling to it once, as the outermost wrapper."
         )
+    scalars: list[Any]
     *scalars, inner_state = states[0]
-    return LossScaleState._make([*map(_unbox, scalars), inner_state])
+    unboxed = (x.get_value() if is_nnx_variable(x) else x for x in scalars)
+    return LossScaleState._make([*unboxed, inner_state])
 
 
 def find_states(tree: Any) -> list[LossScaleState]:
@@ -96,12 +99,3 @@ def unbatched_state(opt_state: Any, caller: str) -> LossScaleState:
             "the pmap, vmap or shard_map, on that device's or member's own state."
         )
     return state
-
-
-def is_nnx_variable(x: Any) -> bool:
-    nnx = sys.modules.get("flax.nnx")  # Flax is not a dependency.
-    return nnx is not None and isinstance(x, nnx.Variable)
-
-
-def _unbox(x: Any) -> jax.Array:
-    return x.get_value() if is_nnx_variable(x) else x

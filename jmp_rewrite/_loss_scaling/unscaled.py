@@ -41,7 +41,7 @@ def check(grads: Any, scale: jax.Array, settings: DynamicLossScale, warned: set[
     if warned or settings.min_scale == settings.max_scale == 1:
         return
     eqns, (scale_var, *outputs) = _compat.traced_so_far([scale, *jax.tree.leaves(grads)])
-    found = [x for x in _makers_of(eqns, outputs) if x[0].primitive is not scale_cotangent_p]
+    found = [x for x in makers(eqns, outputs) if x[0].primitive is not scale_cotangent_p]
     operands = (atom for eqn, backward in found if not backward for atom in eqn.invars)
     if any(atom is scale_var or _is_number(atom, settings.initial) for atom in operands):
         return  # The scale is divided out by hand.
@@ -51,12 +51,7 @@ def check(grads: Any, scale: jax.Array, settings: DynamicLossScale, warned: set[
     _undecided.get([]).extend(p for p in products if _reads(p, "float32") and not marks.mark_of(p))
 
 
-def unscalings(eqns: Sequence[JaxprEqn], grads: Sequence[Any]) -> list[JaxprEqn]:
-    """The equations by which these variables left a `scaled` function."""
-    return [eqn for eqn, _ in _makers_of(eqns, grads) if eqn.primitive is scale_cotangent_p]
-
-
-def _makers_of(eqns: Sequence[JaxprEqn], atoms: Sequence[Any]) -> Iterator[tuple[JaxprEqn, bool]]:
+def makers(eqns: Sequence[JaxprEqn], atoms: Sequence[Any]) -> Iterator[tuple[JaxprEqn, bool]]:
     wanted = {v: False for v in atoms if v is not None and not isinstance(v, Literal)}
     return _makers(eqns, wanted, False)
 

@@ -8,7 +8,7 @@ import jax
 import optax
 from jax.sharding import AbstractMesh, Mesh
 
-from jmp_rewrite._loss_scaling.state import is_nnx_variable
+from jmp_rewrite._wrappers import is_nnx_variable
 
 AxisNames = str | tuple[str, ...] | None
 

@@ -57,13 +57,15 @@ UNROUNDED = CodeFormat(signed=True, is_rounded=False)
 @jax.jit
 def unpack(codes: jax.Array, scales: jax.Array) -> jax.Array:
     """The float32 values."""
-    form, (lowest, dropped) = _format_of(codes), _fields(scales, codes)
+    form = FIRST if codes.dtype == FIRST.dtype else SECOND
+    lowest, dropped = _fields(scales, codes)
     signed = codes.astype(jnp.int32)
     code = jnp.abs(signed) if form.signed else signed
-    x = _float((code << dropped) + lowest)
-    x += jnp.minimum(x - _float(lowest + _SMALLEST_NORMAL), 0)  # The lowest octave starts at zero.
+    x = ((code << dropped) + lowest).view(jnp.float32)
+    # The lowest octave starts at zero.
+    x += jnp.minimum(x - (lowest + _SMALLEST_NORMAL).view(jnp.float32), 0)
     x = jnp.where(code == form.infinity, jnp.inf, x)
-    return _float(_bits(x) | (signed & _SIGN)) if form.signed else x
+    return (x.view(jnp.int32) | (signed & _SIGN)).view(jnp.float32) if form.signed else x
 
 
 @jax.jit
@@ -79,24 +81,19 @@ def unrounded(held: jax.Array, scales: jax.Array) -> jax.Array:
 @jax.jit(static_argnames="form")
 def pack(x: jax.Array, form: CodeFormat) -> tuple[jax.Array, jax.Array]:
     """The codes and scales of an initial value."""
-    scales = _scales(x, form, blocks.grid(x.shape))
+    scales = scales_for(x, form, blocks.grid(x.shape))
     if not form.is_rounded:
         return x, jnp.zeros_like(scales)
-    return next_codes(x, scales, form, jnp.uint32(0)), scales
+    return codes_for(x, scales, form, jnp.uint32(0)), scales
 
 
 @jax.jit(static_argnames="form")
-def next_scales(x: jax.Array, scales: jax.Array, form: CodeFormat) -> jax.Array:
-    """The scales for `x`, which are to replace `scales`."""
-    return _scales(x, form, scales.shape)
-
-
-@jax.jit(static_argnames="form")
-def next_codes(x: jax.Array, scales: jax.Array, form: CodeFormat, seed: jax.Array) -> jax.Array:
+def codes_for(x: jax.Array, scales: jax.Array, form: CodeFormat, seed: jax.Array) -> jax.Array:
     """Rounds at random. To nearest, a moment that decays by 0.1% a step would never move."""
     x, (lowest, dropped) = x.astype(jnp.float32), _fields(scales, x)
     magnitude = jnp.abs(x)
-    exact = _bits(jnp.maximum(magnitude, magnitude / 2 + _float(lowest))) - lowest
+    shifted = jnp.maximum(magnitude, magnitude / 2 + lowest.view(jnp.float32))
+    exact = shifted.view(jnp.int32) - lowest
     code = (exact + noise.uniform_bits(seed, x.shape, dropped)) >> dropped
     # What is too small for its block must shrink the update, never blow it up. So a first moment
     # goes to zero, and a second never does.
@@ -110,7 +107,7 @@ def next_codes(x: jax.Array, scales: jax.Array, form: CodeFormat, seed: jax.Arra
 
 def _extremes(x: jax.Array, counts: blocks.Shape) -> tuple[jax.Array, ...]:
     """The bits of each block's largest finite magnitude, and of its smallest that is not zero."""
-    bits = _bits(x.astype(jnp.float32)) & ~_SIGN
+    bits = x.astype(jnp.float32).view(jnp.int32) & ~_SIGN
     return blocks.reduce(
         (jnp.where(bits < _INFINITY, bits, 0), jnp.where(bits < _SMALLEST_NORMAL, _INFINITY, bits)),
         (np.int32(0), np.int32(_INFINITY)),
@@ -119,7 +116,8 @@ def _extremes(x: jax.Array, counts: blocks.Shape) -> tuple[jax.Array, ...]:
     )
 
 
-def _scales(x: jax.Array, form: CodeFormat, counts: blocks.Shape) -> jax.Array:
+@jax.jit(static_argnames=("form", "counts"))
+def scales_for(x: jax.Array, form: CodeFormat, counts: blocks.Shape) -> jax.Array:
     """The most precise scales that reach from each block's largest value to its smallest."""
     largest, smallest = _extremes(x, counts)
     span = (largest >> 23) - (smallest >> 23)
@@ -137,15 +135,3 @@ def _fields(scales: jax.Array, like: jax.Array) -> tuple[jax.Array, jax.Array]:
     scales = scales.astype(jnp.int32)
     lowest = jnp.maximum(scales >> 8, 1) << 23  # So that a state that was reset to zeros is zero.
     return blocks.spread(lowest, like), blocks.spread(23 - (scales & 0xFF), like)
-
-
-def _format_of(codes: jax.Array) -> CodeFormat:
-    return FIRST if codes.dtype == FIRST.dtype else SECOND
-
-
-def _bits(x: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(x, jnp.int32)
-
-
-def _float(bits: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(bits, jnp.float32)

@@ -10,9 +10,9 @@ import optax
 from jax.tree_util import KeyPath, keystr
 from jax.typing import DTypeLike
 
-from jmp_rewrite._extra_args import with_extra_args
 from jmp_rewrite._optimizers import noise, remainders, surroundings, wrapping
 from jmp_rewrite._optimizers.state import MasterWeightsState, find, is_hole
+from jmp_rewrite._wrappers import has_dtype, widened, with_extra_args
 
 
 def with_master_weights(
@@ -46,7 +46,7 @@ def with_master_weights(
     @wrapping.compiled
     def init(params: optax.Params) -> MasterWeightsState:
         jax.tree.map_with_path(_refuse_float16, params)
-        inner_state = inner.init(jax.tree.map(_widen, params))
+        inner_state = inner.init(widened(params, jnp.bfloat16))
         wrapping.check_order(inner_state, MasterWeightsState)
         zeros = lambda p: jnp.zeros_like(p, dtype) if _is_half(p) else optax.MaskedNode()
         rest = wrapping.with_typed_holes(params, jax.tree.map(zeros, params))
@@ -70,7 +70,7 @@ def with_master_weights(
         jax.tree.map_with_path(check, state.remainders, params, is_leaf=_is_absent)
         join = lambda rest, param: param if _is_absent(rest) else remainders.join(param, rest)
         weights = jax.tree.map(join, state.remainders, params, is_leaf=_is_absent)
-        grads = jax.tree.map(_widen, updates)
+        grads = widened(updates, jnp.bfloat16)
         steps, inner_state = inner.update(grads, state.inner_state, weights, **extra_args)
         # Inverted, so that `with_8bit_state` draws other noise. All arrays share it, so that XLA
         # compiles one kernel for each shape.
@@ -105,16 +105,12 @@ def _is_absent(remainder: Any) -> bool:
     return remainder is None or is_hole(remainder)
 
 
-def _is_half(x: Any) -> bool:
-    return getattr(x, "dtype", None) == jnp.bfloat16
-
-
-def _widen(x: Any) -> Any:
-    return x.astype(jnp.float32) if _is_half(x) else x
+def _is_half(x: object) -> bool:
+    return has_dtype(x, jnp.bfloat16)
 
 
 def _refuse_float16(path: KeyPath, param: Any) -> None:
-    if getattr(param, "dtype", None) == jnp.float16:
+    if has_dtype(param, jnp.float16):
         raise TypeError(
             f"with_master_weights needs bfloat16 parameters, which are the upper half of a "
             f"float32, but params{keystr(path)} is float16. Store it in bfloat16 or float32. "

@@ -1,7 +1,7 @@
 """The Optax wrapper that holds moments in 8 bits."""
 
 import warnings
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -10,11 +10,19 @@ import optax
 from jax.tree_util import KeyPath, keystr
 from jax.typing import DTypeLike
 
-from jmp_rewrite._extra_args import with_extra_args
 from jmp_rewrite._optimizers import annotations, codes, noise, whitening, wrapping
 from jmp_rewrite._optimizers.codes import FIRST, SECOND, UNROUNDED, CodeFormat
 from jmp_rewrite._optimizers.state import EightBitState, PackedMoment
 from jmp_rewrite._primitives import without_derivative
+from jmp_rewrite._wrappers import (
+    HALVES,
+    by_path,
+    has_dtype,
+    map_at,
+    map_nodes,
+    narrowed_like,
+    with_extra_args,
+)
 
 # The fields that are decaying averages of gradients or their squares, so that rounding errors
 # fade, and that are read element by element, so that they stay small. They go by name, as Optax
@@ -36,7 +44,6 @@ _MOMENTS: dict[str, dict[str, CodeFormat]] = {
 }
 _SMALLEST = 1024  # Elements. Smaller arrays, such as biases, would save next to nothing.
 _HOLE = optax.MaskedNode()
-_HALVES = (jnp.bfloat16, jnp.float16)
 
 Step = tuple[optax.Updates, optax.OptState]
 
@@ -63,8 +70,7 @@ def with_8bit_state(
     inner = with_extra_args(optimizer, "with_8bit_state")
 
     def packed_state(params: optax.Params) -> optax.OptState:
-        state = wrapping.sharded_like(params, inner.init(params))
-        return _with_moments(state, (_pack(*moment) for moment in _moments(state)))
+        return _map_moments(_pack, wrapping.sharded_like(params, inner.init(params)))
 
     def init(params: optax.Params) -> EightBitState:
         inner_state = wrapping.compiled(packed_state)(params)
@@ -84,49 +90,48 @@ def with_8bit_state(
         _check_dtypes(state)
 
         def step(packed: optax.OptState) -> Step:
-            wide = _with_moments(packed, (_unpack(*moment) for moment in _moments(packed)))
+            wide = _map_moments(_unpack, packed)
             try:
                 steps, new = inner.update(updates, wide, params, **extra_args)
             except TypeError:
                 # A `cond` may need half moments to be half, and only `init` knows which those are.
-                narrow = _cast_like(wide, jax.eval_shape(inner.init, updates))
+                narrow = narrowed_like(wide, jax.eval_shape(inner.init, updates))
                 steps, new = inner.update(updates, narrow, params, **extra_args)
-            if any(map(_is_half, jax.tree.leaves(updates))):  # Undo what float32 moments promoted.
-                return _cast_like(steps, updates), _cast_like(new, wide)
+            if any(has_dtype(x, *HALVES) for x in jax.tree.leaves(updates)):
+                # Undo what float32 moments promoted.
+                return narrowed_like((steps, new), (updates, wide))
             return steps, new
 
-        is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((updates, state)))
-        (_, preview), (steps, inner_state) = _twice(step, state.inner_state, is_traced)
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((updates, state))):
+            (_, preview), (steps, inner_state) = _twice(jax.jit(step), state.inner_state)
+        else:
+            steps, inner_state = step(state.inner_state)
+            preview = inner_state
         # One seed for all the arrays of a moment, so that XLA compiles one kernel for each shape.
         seeds = noise.seeds(state.rounding_seed)
-        repacked = (
-            _repack(old, form, early, new, next(seeds))
-            for (old, form), (early, _), (new, _) in zip(
-                *map(_moments, (state.inner_state, preview, inner_state)), strict=True
-            )
-        )
-        return steps, EightBitState(state.rounding_seed + 1, _with_moments(inner_state, repacked))
+        before = zip(_moments(state.inner_state), _moments(preview), strict=True)
+
+        def repack(moment: optax.Params, form: CodeFormat) -> PackedMoment:
+            (old, _), (early, _) = next(before)
+            return _repack(old, form, early, moment, next(seeds))
+
+        return steps, EightBitState(state.rounding_seed + 1, _map_moments(repack, inner_state))
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _twice(
-    step: Callable[[optax.OptState], Step], state: optax.OptState, is_traced: bool
-) -> tuple[Step, Step]:
+def _twice(step: jax.stages.Wrapped, state: optax.OptState) -> tuple[Step, Step]:
     """`step(state)`, once to find the new scales and once for all else.
 
     Codes wait for their block's scale. Given one result for both, XLA writes the float32 moments
     to memory in between. Given two, it fuses each pass, and the first computes only the scales.
     """
-    if is_traced:
-        step = jax.jit(step)
-        traced = step.trace(state)
-        _check_not_whitened(traced, state)
-        if not traced.jaxpr.effects:  # These must happen once.
-            apart = (jax.lax.optimization_barrier(packed) for packed, _ in _moments(state))
-            return step(state), step(_with_moments(state, apart))
+    traced = step.trace(state)
+    _check_not_whitened(traced, state)
     result = step(state)
-    return result, result
+    if traced.jaxpr.effects:  # These must happen once.
+        return result, result
+    return result, step(_map_moments(lambda x, _: jax.lax.optimization_barrier(x), state))
 
 
 def _formats(node: Any) -> dict[str, CodeFormat]:
@@ -140,20 +145,25 @@ def _moments(state: optax.OptState) -> list[tuple[Any, CodeFormat]]:
     return [(getattr(node, name), form) for node in nodes for name, form in _formats(node).items()]
 
 
-def _with_moments(state: optax.OptState, moments: Iterable[Any]) -> optax.OptState:
-    """`state` with new moments, given in the order of `_moments`."""
-    remaining = iter(moments)
+def _map_moments(fun: Callable[[Any, CodeFormat], Any], state: optax.OptState) -> optax.OptState:
+    """Maps over the moments and their formats, in the order of `_moments`."""
+    new = lambda node: {k: fun(getattr(node, k), form) for k, form in _formats(node).items()}
+    return map_nodes(_formats, lambda node: node._replace(**new(node)), state)
 
-    def replace(node: Any) -> Any:
-        fields = {name: next(remaining) for name in _formats(node)}
-        return node._replace(**fields) if fields else node
 
-    return jax.tree.map(replace, state, is_leaf=lambda node: bool(_formats(node)))
+def _packed_arrays(
+    state: optax.OptState,
+) -> Iterator[tuple[KeyPath, jax.Array, jax.Array, CodeFormat]]:
+    """The path, the codes, the scales and the format of each array that has scales."""
+    for packed, form in _moments(state):
+        all_codes = by_path(packed.codes)
+        for path, scales in by_path(packed.scales).items():
+            yield path, all_codes[path], scales, form
 
 
 def _pack(moment: optax.Params, form: CodeFormat) -> PackedMoment:
     def pack(x: jax.Array) -> tuple[jax.Array, jax.Array | optax.MaskedNode]:
-        fits_float32 = x.dtype in (jnp.float32, *_HALVES)
+        fits_float32 = has_dtype(x, jnp.float32, *HALVES)
         return codes.pack(x, form) if fits_float32 and x.size >= _SMALLEST else (x, _HOLE)
 
     packed, scales = wrapping.map_to_pair(pack, moment)
@@ -162,8 +172,8 @@ def _pack(moment: optax.Params, form: CodeFormat) -> PackedMoment:
 
 
 def _unpack(packed: PackedMoment, form: CodeFormat) -> optax.Params:
-    scales, unpack = _by_path(packed.scales), codes.unpack if form.is_rounded else codes.unrounded
-    return _replace(packed.codes, scales, lambda path, x: unpack(x, scales[path]))
+    scales, unpack = by_path(packed.scales), codes.unpack if form.is_rounded else codes.unrounded
+    return map_at(scales, lambda path, x: unpack(x, scales[path]), packed.codes)
 
 
 def _repack(
@@ -174,22 +184,20 @@ def _repack(
     seed: jax.Array,
 ) -> PackedMoment:
     """An array whose gradient was `None` is missing from `moment`, and stays as it was."""
+    early, new = by_path(preview), by_path(moment)
     if not form.is_rounded:
-        new = _by_path(moment)
-        zeros = _replace(old.scales, new, lambda _, scales: jnp.zeros_like(scales))
-        as_held = lambda path, x: new[path].astype(x.dtype) if _is_half(x) else new[path]
-        return PackedMoment(_replace(old.codes, new, as_held), zeros)
+        held = narrowed_like(map_at(new, lambda path, _: new[path], old.codes), old.codes)
+        return PackedMoment(held, map_at(new, lambda _, s: jnp.zeros_like(s), old.scales))
 
-    early, new = _by_path(preview), _by_path(moment)
-    rescale = lambda path, s: codes.next_scales(_no_derivative(early[path]), s, form)
-    scales = _replace(old.scales, new, rescale)
-    new_scales = _by_path(scales)
+    rescale = lambda path, s: codes.scales_for(_no_derivative(early[path]), form, s.shape)
+    scales = map_at(new, rescale, old.scales)
+    new_scales = by_path(scales)
 
     def store(path: KeyPath, _: jax.Array) -> jax.Array:
         x = new[path]
-        return codes.next_codes(x, new_scales[path], form, seed) if path in new_scales else x
+        return codes.codes_for(x, new_scales[path], form, seed) if path in new_scales else x
 
-    return PackedMoment(_replace(old.codes, new, store), scales)
+    return PackedMoment(map_at(new, store, old.codes), scales)
 
 
 _no_derivative = without_derivative(
@@ -209,46 +217,22 @@ def _check_dtypes(state: EightBitState) -> None:
             )
 
     check("rounding_seed", state.rounding_seed, jnp.uint32)
-    for packed, form in _moments(state.inner_state):
-        all_codes = _by_path(packed.codes)
-        for path, scales in _by_path(packed.scales).items():
-            check(f"scales{keystr(path)}", scales, jnp.uint16)
-            if form.is_rounded:
-                check(f"codes{keystr(path)}", all_codes[path], form.dtype)
+    for path, held, scales, form in _packed_arrays(state.inner_state):
+        check(f"scales{keystr(path)}", scales, jnp.uint16)
+        if form.is_rounded:
+            check(f"codes{keystr(path)}", held, form.dtype)
 
 
 def _check_not_whitened(step: jax.stages.Traced, state: optax.OptState) -> None:
-    def mark(packed: PackedMoment, form: CodeFormat) -> PackedMoment:
-        scaled = _by_path(packed.scales) if form.is_rounded else {}
-        return packed._replace(codes=_replace(packed.codes, scaled, lambda *_: Ellipsis))
-
-    marked = jax.tree.leaves(_with_moments(state, (mark(*moment) for moment in _moments(state))))
-    outputs = whitening.whitened_outputs(step.jaxpr.jaxpr, [x is Ellipsis for x in marked])
+    rounded = {id(held) for _, held, _, form in _packed_arrays(state) if form.is_rounded}
+    is_rounded = [id(x) in rounded for x in jax.tree.leaves(state)]
+    outputs = whitening.whitened_outputs(step.jaxpr.jaxpr, is_rounded)
     if any(outputs[: len(jax.tree.leaves(step.out_info[0]))]):
         raise ValueError(
             "The optimizer in with_8bit_state orthogonalizes or whitens a moment, which would "
             "make its rounding noise as large as the update. Keep that optimizer out of the "
             "wrapper, with optax.partition if other parameters have another."
         )
-
-
-def _by_path(tree: Any) -> dict[KeyPath, jax.Array]:
-    """Trees are matched by path, as they may differ in holes, `None` and Flax's annotations."""
-    return dict(jax.tree.leaves_with_path(tree))
-
-
-def _replace(tree: Any, paths: Container[KeyPath], fun: Callable[[KeyPath, jax.Array], Any]) -> Any:
-    return jax.tree.map_with_path(lambda path, x: fun(path, x) if path in paths else x, tree)
-
-
-def _is_half(x: Any) -> bool:
-    return getattr(x, "dtype", None) in _HALVES
-
-
-def _cast_like(tree: Any, like: Any) -> Any:
-    """Casts to half where `like` is half."""
-    halves = {path: x.dtype for path, x in _by_path(like).items() if _is_half(x)}
-    return _replace(tree, halves, lambda path, x: x.astype(halves[path]))
 
 
 def _warn_of_nothing_compressed(has_moments: bool) -> None:

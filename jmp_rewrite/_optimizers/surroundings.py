@@ -14,6 +14,7 @@ import optax
 from jax.tree_util import KeyPath, keystr
 
 from jmp_rewrite._optimizers.state import MasterWeightsState, find
+from jmp_rewrite._wrappers import by_path, has_dtype
 
 # They pass each parameter on as it is, and keep or drop its update together with the new state.
 _HARMLESS = {"MultiSteps", "masked", "partition", "with_extra_args_support"}
@@ -59,11 +60,10 @@ def _fault_of_chain(
     variables: Mapping[str, Any],
 ) -> str | None:
     """Other links may do anything to other parameters, as they do under masks."""
-    remainders = [state.remainders for state in find(MasterWeightsState, states[position])]
-    ours = {path for tree in remainders for path, _ in jax.tree.leaves_with_path(tree)}
-    for path, x in jax.tree.leaves_with_path(states[:position]):
-        is_ours = any(path[start:] in ours for start in range(len(path) + 1))
-        if is_ours and getattr(x, "dtype", None) == jnp.bfloat16:
+    wrapped = find(MasterWeightsState, states[position])
+    ours = {path for state in wrapped for path in by_path(state.remainders)}
+    for path, x in by_path(states[:position]).items():
+        if has_dtype(x, jnp.bfloat16) and any(path[i:] in ours for i in range(len(path) + 1)):
             return f"keeps state{keystr(path)} in bfloat16, where its small changes are lost"
     later = list(zip(fns, states, strict=True))[position + 1 :]
     if later and not ours <= _untouched_by(later, variables):
@@ -79,10 +79,10 @@ def _untouched_by(
     untouched: set[KeyPath] = set()
 
     def run(updates: optax.Updates) -> None:
-        given = dict(jax.tree.leaves_with_path(updates))
+        given = by_path(updates)
         for update, state in links:
             updates, _ = update(updates, state, variables["params"], **variables["extra_args"])
-        untouched.update(p for p, x in jax.tree.leaves_with_path(updates) if x is given.get(p))
+        untouched.update(p for p, x in by_path(updates).items() if x is given.get(p))
 
     jax.eval_shape(run, variables["updates"])
     return untouched

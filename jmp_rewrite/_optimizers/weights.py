@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jmp_rewrite._loss_scaling.state import is_nnx_variable
 from jmp_rewrite._optimizers import remainders
 from jmp_rewrite._optimizers.state import MasterWeightsState, find
+from jmp_rewrite._wrappers import has_dtype, is_nnx_variable, map_nodes, widened
 
 Params = TypeVar("Params")
 State = TypeVar("State")
@@ -35,10 +35,8 @@ class _Stored(NamedTuple):
     remainders: dict[str, jax.Array]
 
     def weight(self, name: str) -> Any:
-        param = self.params[name]
-        if name in self.remainders:
-            return remainders.join(param, self.remainders[name])
-        return param.astype(jnp.float32) if getattr(param, "dtype", None) == jnp.bfloat16 else param
+        param, rest = self.params[name], self.remainders.get(name)
+        return widened(param, jnp.bfloat16) if rest is None else remainders.join(param, rest)
 
 
 def master_weights(params: Params, opt_state: Any) -> Params:
@@ -104,10 +102,7 @@ def set_master_weights(params: Params, opt_state: State, weights: Params) -> tup
             inner_state=_move_copies(state, old, new),
         )
 
-    is_state = lambda node: isinstance(node, MasterWeightsState)
-    return new_params, jax.tree.map(
-        lambda x: refill(x) if is_state(x) else x, opt_state, is_leaf=is_state
-    )
+    return new_params, map_nodes(lambda x: isinstance(x, MasterWeightsState), refill, opt_state)
 
 
 def _move_copies(state: MasterWeightsState, old: _Stored, new: _Stored) -> optax.OptState:
@@ -130,28 +125,22 @@ def _move_copies(state: MasterWeightsState, old: _Stored, new: _Stored) -> optax
         return jnp.where(is_fresh, weight, copy + shift).astype(copy.dtype)
 
     def visit(node: Any) -> Any:
-        field = _COPIES.get(type(node).__name__)
-        if field is None:
-            return node
-        inner = {name: descend(value) for name, value in node._asdict().items()}
-        return node._replace(**inner | {field: _map_named(move, getattr(node, field))})
+        field = _COPIES[type(node).__name__]
+        node = node._make(map_nodes(has_copy, visit, list(node)))  # One may wrap another.
+        return node._replace(**{field: _map_named(move, getattr(node, field))})
 
-    descend = lambda tree: jax.tree.map(visit, tree, is_leaf=has_copy)
-    return descend(state.inner_state)
+    return map_nodes(has_copy, visit, state.inner_state)
 
 
 def _only_parameters_differ(old: _Stored, new: _Stored) -> jax.Array:
     """Whether the state was saved with the new weights, so the old parameters are not its own."""
-    same = lambda a, b: jnp.array(
-        [jnp.all(a[name] == b[name]) for name in new.remainders], bool
-    ).all()
+    same = lambda a, b: jnp.array([jnp.all(a[n] == b[n]) for n in new.remainders], bool).all()
     return same(old.remainders, new.remainders) & ~same(old.params, new.params)
 
 
 def _remainders(params: Any, opt_state: Any) -> dict[str, jax.Array]:
     """The remainders by name, of one wrapper or of several under masks."""
-    states = find(MasterWeightsState, opt_state)
-    if not states:
+    if not (states := find(MasterWeightsState, opt_state)):
         raise ValueError(
             f"Found no master weights in this {type(opt_state).__name__}. Wrap the optimizer, "
             "`optimizer = with_master_weights(optimizer)`, and pass the state that its `init` or "
@@ -165,7 +154,7 @@ def _remainders(params: Any, opt_state: Any) -> dict[str, jax.Array]:
                     f"Found two master weights for {name!r}. Pass the state of a single optimizer."
                 )
             param: Any = by_name.get(name)
-            if getattr(param, "dtype", None) != jnp.bfloat16 or param.shape != remainder.shape:
+            if not has_dtype(param, jnp.bfloat16) or param.shape != remainder.shape:
                 raise ValueError(
                     f"This state is for a bfloat16 parameter {name!r} of shape {remainder.shape}, "
                     "and params has none. Pass the parameters that the optimizer's `update` gets."

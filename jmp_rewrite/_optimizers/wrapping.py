@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jmp_rewrite._loss_scaling.state import LossScaleState, is_nnx_variable
+from jmp_rewrite._loss_scaling.state import LossScaleState
 from jmp_rewrite._optimizers.state import EightBitState, MasterWeightsState, find, is_hole
+from jmp_rewrite._wrappers import by_path, is_nnx_variable
 
 State = TypeVar("State")
 
@@ -53,11 +54,11 @@ def sharded_like(params: optax.Params, state: State) -> State:
     Under `jit`, XLA replicates zeros, which depend on nothing. So make them depend on it.
     """
     never = jax.lax.optimization_barrier(False)
-    by_path = dict(jax.tree.leaves_with_path(params))
+    arrays = by_path(params)
 
     def shard(path: jax.tree_util.KeyPath, x: Any) -> Any:
         for start in range(len(path) + 1):
-            param = by_path.get(path[start:])
+            param = arrays.get(path[start:])
             if param is not None and param.ndim and _is_alike(x, param):
                 return jnp.where(never, param.astype(x.dtype), x)
         return x

@@ -43,7 +43,7 @@ def test_rounding_has_no_bias(form, octaves):
     (_, scales), total = codes.pack(x, form), 0
     for step in range(64):
         seed = next(noise.seeds(jnp.uint32(step)))
-        total += np.asarray(codes.unpack(codes.next_codes(x, scales, form, seed), scales)) / x / 64
+        total += np.asarray(codes.unpack(codes.codes_for(x, scales, form, seed), scales)) / x / 64
     once = np.std(stored(x, form) / x)
     assert abs(total.mean() - 1) < once / 100 and total.std() < once / 6
 
