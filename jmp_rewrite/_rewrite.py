@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 from jax.core import Tracer
+from jax.custom_derivatives import SymbolicZero
 
 from jmp_rewrite import _budget, _compat, _fuse, _motion, _warnings
 from jmp_rewrite._boundary import Traced, is_half
 from jmp_rewrite._compat import Kind, stablehlo
 from jmp_rewrite._devices import Device
-from jmp_rewrite._emit import dual
 from jmp_rewrite._emit.program import emit
 from jmp_rewrite._ir import build, interpreter, marks, paths
 from jmp_rewrite._ir.graph import Graph, Node, Value
@@ -57,9 +57,18 @@ class Rewrite:
         ]
 
     def __call__(self, inputs: Sequence[Any]) -> list[jax.Array]:
-        if self._may_have_a_rule and (self._plain or self._share is not None):
-            return dual.run(self._run, self._plain or self.plan, self._for_derivative, inputs)
-        return self._run(self._for_derivative((True,) * len(inputs)), *inputs)
+        if not self._may_have_a_rule or (self._plain is None and self._share is None):
+            return self._run(self._for_derivative((True,) * len(inputs)), *inputs)
+
+        # Only a rule learns whether JAX differentiates the call, and in which inputs.
+        def autocast(*inputs: jax.Array) -> list[jax.Array]:
+            return self._run(self._plain or self.plan, *inputs)
+
+        def jvp(primals: Sequence[jax.Array], tangents: Sequence[Any]) -> tuple[Any, Any]:
+            planned = self._for_derivative(tuple(not isinstance(t, SymbolicZero) for t in tangents))
+            return _compat.jvp_of_nonzeros(functools.partial(self._run, planned), primals, tangents)
+
+        return _compat.with_jvp(autocast, jvp)(*inputs)
 
     def _fused(self, graph: Graph, tile_bytes: int | None) -> tuple[Graph, Context]:
         graph = _fuse.fuse(graph, self._rules.fusing._replace(tile_bytes=tile_bytes), self._known)
@@ -67,7 +76,7 @@ class Rewrite:
         return graph, _context(graph, self._rules, self._halves, self._dtypes)
 
     def _cheaper_without_a_derivative(self) -> Plan | None:
-        """Loops can then hold their weights in half, and read and update stacks in place."""
+        """Loops can then hold their state in half, and read and update stacks in place."""
         if not self._may_have_a_rule or not any(map(_sums_gradients, self._graph.walk())):
             return None
         graph, context = self._graph, self._context
@@ -79,7 +88,7 @@ class Rewrite:
         return plain if is_moved or formats(plain) != formats(self.plan) else None
 
     def _for_derivative(self, moving: tuple[bool, ...]) -> Plan:
-        """`moving` says which inputs have tangents."""
+        """`moving` says which inputs have tangents. A layer with frozen weights saves less."""
         if self._share is None:
             return self.plan
         if moving not in self._fitted:

@@ -210,36 +210,26 @@ def _scan_of(eqn: JaxprEqn, shared: int, carried: int, scanned: int) -> Call:
 
 
 def _while(eqn: JaxprEqn) -> Call:
+    first = eqn.params["cond_nconsts"]
+    shared = first + eqn.params["body_nconsts"]
+    return _while_of(eqn, range(first), range(first, shared), range(shared, len(eqn.invars)))
+
+
+def _while_of(eqn: JaxprEqn, of_cond: range, of_body: range, carried: range) -> Call:
+    """The ranges are positions among the operands."""
     cond, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
-    body_start = eqn.params["cond_nconsts"]
-    carry = range(body_start + eqn.params["body_nconsts"], len(eqn.invars))
 
     def bind(bodies: Sequence[NewBody], operands: Sequence[Any]) -> list[Any]:
         new = dict(cond_jaxpr=bodies[0].traced(cond), body_jaxpr=bodies[1].traced(body))
-        return _rebind(eqn, operands, **new)
-
-    branches = [
-        Branch(cond, [*range(body_start), *carry], returns=False),
-        Branch(body, range(body_start, len(eqn.invars))),
-    ]
+        counts = dict(cond_nconsts=len(of_cond), body_nconsts=len(of_body))
+        return _rebind(eqn, [operands[i] for i in (*of_cond, *of_body, *carried)], **new, **counts)
 
     def resized(shared: int, carried: int, scanned: int) -> Call:
-        def bind_shared(bodies: Sequence[NewBody], operands: Sequence[Any]) -> list[Any]:
-            new = dict(cond_jaxpr=bodies[0].traced(cond), body_jaxpr=bodies[1].traced(body))
-            counts = dict(cond_nconsts=shared, body_nconsts=shared)
-            return _rebind(eqn, [*operands[:shared], *operands], **new, **counts)
+        return _while_of(eqn, range(shared), range(shared), range(shared, shared + carried))
 
-        return call._replace(
-            branches=[b._replace(operands=range(shared + carried)) for b in branches],
-            bind=bind_shared,
-            carried=range(shared, shared + carried),
-            summed=range(shared),
-        )
-
-    call = Call(
-        Kind.LOOP, branches, bind, carry, range(carry.start), transposable=False, resized=resized
-    )
-    return call
+    branches = [Branch(cond, [*of_cond, *carried], False), Branch(body, [*of_body, *carried])]
+    summed = range(carried.start)
+    return Call(Kind.LOOP, branches, bind, carried, summed, transposable=False, resized=resized)
 
 
 def _cond(eqn: JaxprEqn) -> Call:

@@ -14,6 +14,7 @@ class Reason(enum.Enum):
     FUSED = "in a fused attention"
     UNKNOWN_OP = "not in the op table: runs as traced"
     OWN_CAST = "the function's own cast"
+    OWN_HALF = "half as it was written"
     CALL = "a nested call"
     BY_POLICY = "its class is set by Policy.ops"
 

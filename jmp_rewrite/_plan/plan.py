@@ -128,6 +128,8 @@ class _Planner:
         op_class, reason = self.analysis.classes[node]
         if kept := self.uses.kept.get(node):
             op_class, reason = None, kept
+        if reason in (Reason.ARITHMETIC, Reason.NEEDS_RANGE) and node.outputs[0].is_half:
+            reason = Reason.OWN_HALF
         denied = op_class is OpClass.DENY and reason is Reason.BY_POLICY
         note = Note(reason, denied=denied)
         as_traced = Step(node, note, (None,) * len(node.inputs), (None,) * len(node.outputs))

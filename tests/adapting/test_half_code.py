@@ -210,3 +210,8 @@ def test_a_loop_with_an_effect_widens_a_weight_and_explain_says_why():
     gradient, head = jax.grad(amp.autocast(f, dtype=BF16, half_inputs=True), 1), HEAD.astype(BF16)
     assert error(as_planned(gradient)(ROWS, head), jax.grad(loss, 1)(ROWS, head.astype(F32))) < 0.01
     assert any("summed in float32" in op.reason for op in amp.explain(gradient)(ROWS, head).ops)
+
+
+def test_explain_does_not_call_half_arithmetic_float32():
+    ops = amp.explain(lambda x: jnp.exp(x + x), dtype=BF16)(ROWS.astype(BF16)).ops
+    assert [op.reason for op in ops] == ["half as it was written"] * 2
