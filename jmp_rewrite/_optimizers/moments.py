@@ -68,6 +68,7 @@ def with_8bit_state(
         on. `with_master_weights` and `with_loss_scaling` go outside this wrapper.
     """
     inner = with_extra_args(optimizer, "with_8bit_state")
+    is_checked = False  # Outside `jit`, only the first update is traced to be checked.
 
     def packed_state(params: optax.Params) -> optax.OptState:
         return _map_moments(_pack, wrapping.sharded_like(params, inner.init(params)))
@@ -86,6 +87,7 @@ def with_8bit_state(
         params: optax.Params | None = None,
         **extra_args: Any,
     ) -> tuple[optax.Updates, EightBitState]:
+        nonlocal is_checked
         wrapping.check_state(state, EightBitState)
         _check_dtypes(state)
 
@@ -106,7 +108,9 @@ def with_8bit_state(
             (_, preview), (steps, inner_state) = _twice(jax.jit(step), state.inner_state)
         else:
             steps, inner_state = step(state.inner_state)
-            preview = inner_state
+            if not is_checked and (traced := _traced_if_possible(step, state.inner_state)):
+                _check_not_whitened(traced, state.inner_state)
+            preview, is_checked = inner_state, True
         # One seed for all the arrays of a moment, so that XLA compiles one kernel for each shape.
         seeds = noise.seeds(state.rounding_seed)
         before = zip(_moments(state.inner_state), _moments(preview), strict=True)
@@ -132,6 +136,15 @@ def _twice(step: jax.stages.Wrapped, state: optax.OptState) -> tuple[Step, Step]
     if traced.jaxpr.effects:  # These must happen once.
         return result, result
     return result, step(_map_moments(lambda x, _: jax.lax.optimization_barrier(x), state))
+
+
+def _traced_if_possible(
+    step: Callable[[optax.OptState], Step], state: optax.OptState
+) -> jax.stages.Traced | None:
+    try:
+        return jax.jit(step).trace(state)
+    except jax.errors.JAXTypeError:  # Its Python code reads the values.
+        return None
 
 
 def _formats(node: Any) -> dict[str, CodeFormat]:

@@ -129,6 +129,8 @@ def test_an_update_outside_jit_runs_the_optimizer_once_and_gives_the_same():
     optimizer = amp.with_8bit_state(optax.chain(note, optax.trace(0.5)))
     state = optimizer.init(FULL)
     eager = step(optimizer, FULL, state, grads)
+    calls.clear()  # The first is traced too, to be checked.
+    step(optimizer, FULL, state, grads)
     assert len(calls) == 1
     assert error(eager, jax.jit(step, static_argnums=0)(optimizer, FULL, state, grads)) == 0
 
@@ -265,6 +267,17 @@ def trace_momentum_then(edit, wrap=lambda optimizer: optimizer):
 def test_whitening_a_rounded_moment_is_refused(whiten, wrap):
     with pytest.raises(ValueError, match="with_8bit_state orthogonalizes"):
         trace_momentum_then(whiten, wrap)
+
+
+def test_whitening_is_refused_outside_jit_too():
+    def update(edit):
+        inner = optax.chain(optax.trace(0.9), optax.stateless(lambda x, _: edit(x)))
+        optimizer = amp.with_8bit_state(inner)
+        return optimizer.update(FULL["w"], optimizer.init(FULL["w"]))[0]
+
+    with pytest.raises(ValueError, match="with_8bit_state orthogonalizes"):
+        update(newton_schulz)
+    assert error(update(lambda x: x / float(x.max())), FULL["w"] / FULL["w"].max()) < 1e-6
 
 
 @pytest.mark.parametrize(
