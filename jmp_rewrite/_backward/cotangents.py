@@ -9,8 +9,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jmp_rewrite._backward.derive import is_added_rounding
 from jmp_rewrite._cost.fusion import reduces_across_rows
-from jmp_rewrite._ir.graph import FLOAT32, Builder, Graph, Node, Value, dependents, pruned
+from jmp_rewrite._ir.graph import (
+    FLOAT32,
+    Builder,
+    Graph,
+    Node,
+    Value,
+    dependents,
+    pruned,
+    transform,
+)
 from jmp_rewrite._ir.ops import Cost, Family
 from jmp_rewrite._ir.reasons import Note, Reason
 
@@ -25,28 +35,25 @@ class _Held(enum.Enum):
 
 
 def round_in_memory(graph: Graph, cotangents: Sequence[Value], half: np.dtype) -> Graph:
-    if not (plan := _plan(graph, cotangents, half)):
-        return graph
-    builder = Builder()
-    new: dict[Value, Value] = {}
+    plan = _plan(graph, cotangents, half)
     copies: dict[Value, Value] = {}  # The half copies, by the value that they are of.
 
-    def read(reader: Node | None, v: Value) -> Value:
-        if v in copies and reader and (plan[v] is _Held.HALF or _sums(reader) or _added(reader)):
-            return copies[v]
-        return new.get(v, v)
-
-    for node in graph.nodes:
-        inputs, result = [read(node, v) for v in node.inputs], node.outputs[0]
+    def visit(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        result, reads_copies = node.outputs[0], _sums(node) or is_added_rounding(node)
+        inputs = [
+            copies[v] if v in copies and (reads_copies or plan[v] is _Held.HALF) else new
+            for v, new in zip(node.inputs, inputs, strict=True)
+        ]
         if plan.get(result) is _Held.MASKED_IN_HALF:
-            new[result] = _select_in_half(builder, node, inputs, half)
-            continue
-        new.update(zip(node.outputs, builder.copy(node, inputs), strict=True))
+            return [_select_in_half(builder, node, inputs, half)]
+        results = builder.copy(node, inputs)
         if result in plan:
-            rounded = builder.cast(new[result], half, node.site, _STORED)
+            rounded = builder.cast(results[0], half, node.site, _STORED)
             (pinned,) = builder.barrier([rounded], node.site, _STORED)
             copies[result] = builder.cast(pinned, FLOAT32, node.site, _STORED)
-    return pruned(Graph(graph.inputs, builder.nodes, [read(None, v) for v in graph.outputs]))
+        return results
+
+    return pruned(transform(graph, visit)) if plan else graph
 
 
 def _plan(graph: Graph, cotangents: Sequence[Value], half: np.dtype) -> dict[Value, _Held]:
@@ -66,17 +73,17 @@ def _plan(graph: Graph, cotangents: Sequence[Value], half: np.dtype) -> dict[Val
             continue
         if _reads_two_tensors(node, terms, costly):
             costly.add(result)
-        readers = graph.readers[result]
+        readers = [reader for reader in graph.readers[result] if reader]
         if node.name == "select_n" and all(_is_widened_for_masking(v, half) for v in terms):
             if all(v in linear or v.scalar == 0 for v in node.inputs[1:]):
                 plan[result] = _Held.MASKED_IN_HALF
-        elif node.widens or not any(reader and _sums(reader) for reader in readers):
+        elif node.widens or not any(map(_sums, readers)):
             continue
         elif any(
-            reader and _added(reader) and reader.outputs[0].dtype == half for reader in readers
+            is_added_rounding(reader) and reader.outputs[0].dtype == half for reader in readers
         ):
             plan[result] = _Held.HALF_FOR_SUMS
-        elif result in costly and result in rounded_later and len(readers) > 1:
+        elif result in costly and result in rounded_later and len(graph.readers[result]) > 1:
             plan[result] = _Held.HALF
     return plan
 
@@ -92,7 +99,7 @@ def _rounded_later(graph: Graph, half: np.dtype) -> set[Value]:
     """The cotangents that must fit half anyway, give or take a scale, before the next product."""
     found = {v for v in graph.outputs if v.dtype == half}
     for node in reversed(graph.nodes):
-        rounds = _added(node) and node.outputs[0].dtype == half
+        rounds = is_added_rounding(node) and node.outputs[0].dtype == half
         if rounds or (node.op.cost <= Cost.FUSED and not found.isdisjoint(node.outputs)):
             found.update(v for v in node.inputs if v.size == node.outputs[0].size)
     return found
@@ -117,10 +124,6 @@ def _select_in_half(builder: Builder, node: Node, inputs: Sequence[Value], half:
 
 def _sums(node: Node) -> bool:
     return node.name == "reduce_sum" and reduces_across_rows(node)
-
-
-def _added(node: Node) -> bool:
-    return node.rounds and node.note is not None and node.note.added
 
 
 def _is_denied(graph: Graph, node: Node) -> bool:

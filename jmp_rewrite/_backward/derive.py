@@ -4,6 +4,7 @@ The derivative is JAX's own, op by op. The ops in `_RULES` have a cheaper one, w
 that the backward pass has anyway.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +15,8 @@ from jax import lax
 from jax.extend.core import primitives
 
 from jmp_rewrite._backward import by_jax
-from jmp_rewrite._ir.graph import FLOAT32, Builder, Function, Graph, Node, Value
+from jmp_rewrite._cost.fusion import MergingBuilder
+from jmp_rewrite._ir.graph import FLOAT32, Function, Graph, Node, Value, dependents
 from jmp_rewrite._ir.reasons import Note, Reason
 from jmp_rewrite._kernels.products import half_product_p
 
@@ -31,6 +33,10 @@ class Derivative(NamedTuple):
     linear: set[Value]  # What depends on the tangents.
 
 
+def is_added_rounding(node: Node) -> bool:
+    return node.rounds and node.note is not None and node.note.added
+
+
 def derive(graph: Graph, moving: Sequence[bool]) -> Derivative:
     deriver = _Deriver(graph, moving)
     in_tangents = list(deriver.tangents.values())
@@ -42,81 +48,60 @@ def derive(graph: Graph, moving: Sequence[bool]) -> Derivative:
         nodes=deriver.builder.nodes,
         outputs=list(map(deriver.primal, graph.outputs)),
         out_tangents=list(map(deriver.tangents.get, graph.outputs)),
-        linear=deriver.linear,
+        linear=dependents(deriver.builder.nodes, in_tangents),
     )
 
 
 class _Deriver:
     def __init__(self, graph: Graph, moving: Sequence[bool]) -> None:
-        self.graph, self.builder = graph, Builder()
+        self.graph, self.builder = graph, MergingBuilder()
         self.primals = {v: Value(v.aval) for v in graph.inputs}
         self.tangents = {
             v: Value(v.aval.to_tangent_aval())
             for v, moves in zip(graph.inputs, moving, strict=True)
             if moves
         }
-        self.linear = set(self.tangents.values())
-        self._casts: dict[Any, Value] = {}
 
     def primal(self, value: Value) -> Value:
         return self.primals.get(value, value)
 
     def visit(self, node: Node) -> None:
-        operands, tangents = (
-            list(map(self.primal, node.inputs)),
-            list(map(self.tangents.get, node.inputs)),
-        )
+        operands = list(map(self.primal, node.inputs))
+        tangents = list(map(self.tangents.get, node.inputs))
         if not any(tangents) or not any(v.is_inexact for v in node.outputs):
-            self.primals.update(zip(node.outputs, self.copy(node, operands), strict=True))
+            self.primals.update(zip(node.outputs, self.builder.merge(node, operands), strict=True))
         elif own := _RULES.get(node.name, _of_linear_op)(self, node, operands, tangents):
             (result,) = node.outputs
             self.primals[result], self.tangents[result] = own
-            self.linear.add(own[1])
         else:
             self._by_jax(node, operands, tangents)
-
-    def copy(self, node: Node, operands: Sequence[Value]) -> Sequence[Value]:
-        """Casts are repeated and undone for the tangents' sake. As values they are one tensor."""
-        if not node.is_cast:
-            return self.builder.copy(node, operands)
-        (operand,), aval = operands, node.outputs[0].aval
-        if operand.node and operand.node.widens and operand.node.inputs[0].aval == aval:
-            return operand.node.inputs
-        if (key := (node.name, operand, aval)) not in self._casts:
-            (self._casts[key],) = self.builder.copy(node, operands)
-        return [self._casts[key]]
 
     def add(
         self, node: Node, primitive: Any, inputs: Sequence[Value], aval: Any, **params: Any
     ) -> Value:
-        (result,) = self.builder.add(primitive, inputs, [aval], node.site, node.note, **params)
-        if not self.linear.isdisjoint(inputs):
-            self.linear.add(result)
-        return result
+        return self.builder.add(primitive, inputs, [aval], node.site, node.note, **params)[0]
+
+    def rounding(self, node: Node) -> Node | None:
+        """The rewrite's cast to half, if that is all that the forward pass makes of a result."""
+        readers = self.graph.readers[node.outputs[0]]
+        return readers[0] if readers and all(r and is_added_rounding(r) for r in readers) else None
 
     def half_copy(self, node: Node, result: Value) -> Value | None:
-        """The half value that is all that the forward pass makes of a node's result."""
-        readers = self.graph.readers[node.outputs[0]]
-        if readers and all(r and r.rounds and r.note and r.note.added for r in readers):
-            return self.copy(readers[0], [result])[0]  # type: ignore[arg-type]
-        return None
+        rounding = self.rounding(node)
+        return self.builder.merge(rounding, [result])[0] if rounding else None
 
     def _by_jax(
         self, node: Node, operands: Sequence[Value], tangents: Sequence[Value | None]
     ) -> None:
-        piece = by_jax.jvp(node, tuple(t is not None for t in tangents))
-
-        def visit(inner: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-            results = self.builder.copy(inner, inputs, site=node.site, note=node.note)
-            if not self.linear.isdisjoint(inputs):
-                self.linear.update(results)
-            return results
-
-        results = self.builder.inline(piece, [*operands, *filter(None, tangents)], visit)
+        piece = by_jax.jvp(node, tuple(i for i, tangent in enumerate(tangents) if tangent))
+        copy = functools.partial(self.builder.copy, site=node.site, note=node.note)
+        results = self.builder.inline(piece, [*operands, *filter(None, tangents)], copy)
         self.primals.update(zip(node.outputs, results, strict=False))
+        linear = dependents(piece.nodes, piece.inputs[len(operands) :])
         floats = [v for v in node.outputs if v.is_inexact]
-        pairs = zip(floats, results[len(node.outputs) :], strict=True)
-        self.tangents.update({v: tangent for v, tangent in pairs if tangent in self.linear})
+        for i, v in enumerate(floats, len(node.outputs)):
+            if piece.outputs[i] in linear:  # Otherwise it is zero.
+                self.tangents[v] = results[i]
 
 
 # A rule returns the result and its tangent, or `None` to leave the node to JAX.
@@ -129,7 +114,7 @@ def _of_linear_op(
     added = node.note is not None and node.note.added
     if len(operands) != 1 or not (added or node.name in _LINEAR):
         return None
-    (result,) = deriver.copy(node, operands)
+    (result,) = deriver.builder.merge(node, operands)
     if node.is_cast:  # Tangents do not saturate.
         return result, deriver.builder.cast(tangents[0], result.dtype, node.site, node.note)
     return result, deriver.builder.copy(node, tangents)[0]
@@ -138,7 +123,7 @@ def _of_linear_op(
 def _of_product(deriver: _Deriver, node: Node, operands: list[Value], tangents: list[Any]) -> _Own:
     if "product" not in node.params:  # It has float32 operands.
         return None
-    (result,) = deriver.copy(node, operands)
+    (result,) = deriver.builder.merge(node, operands)
     params, terms = dict(product=node.params["product"], dtype=result.dtype), []
     for i, tangent in enumerate(tangents[:2]):
         if tangent and node.params["float32_gradients"][i] and (cast := node.inputs[i].node):
@@ -161,15 +146,10 @@ _MASK = Function("select_n", lambda mask, x: [lax.select(mask, x, lax.full_like(
 
 def _of_relu(deriver: _Deriver, node: Node, operands: list[Value], tangents: list[Any]) -> _Own:
     """Reads the mask off the result, which the next product saves."""
-    readers = deriver.graph.readers[node.outputs[0]]
-    from_result = not _follows_a_norm(deriver, node.inputs[0])
-    loses_small = from_result and all(
-        r and r.rounds and r.note and r.note.added and r.outputs[0].dtype == "float16"
-        for r in readers
-    )
-    (result,) = deriver.builder.copy(
-        node, operands, **dict(primitive=_SIGNED_RELU) if loses_small else {}
-    )
+    from_result, rounding = not _follows_a_norm(deriver, node.inputs[0]), deriver.rounding(node)
+    loses_small = from_result and rounding and rounding.outputs[0].dtype == "float16"
+    primitive = _SIGNED_RELU if loses_small else node.primitive
+    (result,) = deriver.builder.copy(node, operands, primitive=primitive)
     source = (deriver.half_copy(node, result) or result) if from_result else operands[0]
     test = _HAS_NO_SIGN if loses_small else _IS_POSITIVE
     mask = deriver.add(node, test, [source], result.aval_in(jnp.dtype(bool)))
@@ -211,7 +191,7 @@ def _of_softmax(deriver: _Deriver, node: Node, operands: list[Value], tangents: 
     """In terms of the result alone, and of its half copy if the forward pass uses only that."""
     if len(operands) > 1:
         return None if tangents[1] else _of_softmax_with_dropout(deriver, node, operands, tangents)
-    (result,) = deriver.copy(node, operands)
+    (result,) = deriver.builder.merge(node, operands)
     half = deriver.half_copy(node, result)
     if half and node.weighs_values:  # XLA would compute it again for dropout, from float32 scores.
         (half,) = deriver.builder.barrier([half], node.site, Note(Reason.WEIGHTS, added=True))
@@ -233,7 +213,7 @@ def _of_softmax_with_dropout(
     """A dropped weight is made tiny, not zero, so that the product's operand also holds `y`."""
     (scores, factor), aval = operands, node.outputs[0].aval
     nonzero = deriver.add(node, _NEVER_ZERO, [factor], aval)
-    (result,) = deriver.copy(node, [scores, nonzero])
+    (result,) = deriver.builder.merge(node, [scores, nonzero])
     half = deriver.half_copy(node, result)
     saved = deriver.builder.cast(half, FLOAT32, node.site, node.note) if half else result
     y = deriver.add(node, _QUOTIENT, [saved, nonzero], aval)
@@ -267,7 +247,7 @@ def _of_gather(deriver: _Deriver, node: Node, operands: list[Value], tangents: l
         or any(part for v in operands for part in v.aval.sharding.spec.partitions)
     ):
         return None
-    (result,) = deriver.copy(node, operands)
+    (result,) = deriver.builder.merge(node, operands)
     clip = node.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP
     params = dict(axis=dims.start_index_map[0], clip=clip, shape=result.shape)
     return result, deriver.add(node, _PICK, [tangents[0], indices], result.aval, **params)

@@ -31,14 +31,6 @@ def sources(recomputed: Sequence[Node]) -> list[Value]:
     return [v for v in dict.fromkeys(reads) if v.size > 1]
 
 
-def waits_for_its_cotangent(recomputed: Sequence[Node]) -> bool:
-    """Whether a product's recomputed operand gets a barrier that it shares with the cotangent.
-
-    XLA would otherwise recompute it early, and keep its float32 intermediates for other readers.
-    """
-    return any(node.op.cost is not Cost.VIEW for node in recomputed)
-
-
 def weights_in_rows(builder: Builder, nodes: Sequence[Node], saved: Sequence[Value]) -> list[Value]:
     """The saved values, with a fixed layout for those that have the shape of a softmax.
 

@@ -1,7 +1,9 @@
 """From the graph that maps tangents to the backward pass, which recomputes what was not saved."""
 
+import dataclasses
+import functools
 from collections.abc import Sequence
-from typing import Any
+from itertools import compress
 
 from jax.extend.core import primitives
 
@@ -9,6 +11,7 @@ from jmp_rewrite._backward import by_jax, pinning
 from jmp_rewrite._compat import Aval
 from jmp_rewrite._cost.fusion import reads_from_memory
 from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, dependents, needed_for
+from jmp_rewrite._ir.ops import Cost
 from jmp_rewrite._ir.reasons import Note, Reason
 from jmp_rewrite._kernels.products import half_product_p
 
@@ -25,8 +28,8 @@ def transpose(
 
     `computed` tells the saved values that the forward pass made from those that it was given.
     """
-    flagged = lambda flags: [v for v, flag in zip(graph.inputs, flags, strict=True) if flag]
-    transposer = _Transposer(graph, flagged(linear), set(flagged(computed)))
+    tangents, made = ([*compress(graph.inputs, flags)] for flags in (linear, computed))
+    transposer = _Transposer(graph, tangents, set(made))
     inputs = list(transposer.saved.values())
     for v, aval in zip(graph.outputs, cotangents, strict=True):
         if aval is not None:
@@ -63,9 +66,11 @@ class _Transposer:
 
     def visit(self, node: Node) -> None:
         cotangents = [self.cotangents.pop(v, None) for v in node.outputs]
-        if node.primitive is half_product_p:
-            node, cotangents = self._with_half_cotangent(node, *cotangents)
-        linear = tuple(v in self.linear for v in node.inputs)
+        if node.primitive is half_product_p and cotangents[0]:
+            in_half = {**node.params, "dtype": node.params["product"].half}
+            node = dataclasses.replace(node, params=in_half)
+            cotangents = [self._in_half(node, cotangents[0])]
+        linear = tuple(i for i, v in enumerate(node.inputs) if v in self.linear)
         piece = by_jax.transpose(node, linear, tuple(ct and ct.aval for ct in cotangents))
         known = [v for v in node.inputs if v not in self.linear]
         wanted = [v for v, p in zip(known, piece.inputs, strict=False) if piece.readers[p]]
@@ -74,36 +79,28 @@ class _Transposer:
             values, given = self._just_in_time(node, wanted, given)
         else:
             values = self._recompute(wanted)
-
-        def copy(inner: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-            return self.builder.copy(inner, inputs, site=node.site, note=node.note)
-
+        copy = functools.partial(self.builder.copy, site=node.site, note=node.note)
         results = self.builder.inline(piece, [*(values.get(v, v) for v in known), *given], copy)
-        for v, cotangent in zip([v for v in node.inputs if v in self.linear], results, strict=True):
-            self.accumulate(v, cotangent, node)
+        for i, cotangent in zip(linear, results, strict=True):
+            self.accumulate(node.inputs[i], cotangent, node)
 
-    def _with_half_cotangent(self, node: Node, cotangent: Any) -> tuple[Node, list[Any]]:
+    def _in_half(self, product: Node, cotangent: Value) -> Value:
         """Both backward products of one that returns float32 read the same rounded cotangent."""
-        half = node.params["product"].half
-        if cotangent.dtype == half:
-            return node, [cotangent]
-        if cotangent not in self._rounded:
-            note = node.note and node.note._replace(added=True)
-            self._rounded[cotangent] = self.builder.cast(cotangent, half, node.site, note)
-        (result,) = Builder().copy(node, node.inputs, params={**node.params, "dtype": half})
-        assert result.node is not None
-        return result.node, [self._rounded[cotangent]]
+        half, note = product.params["dtype"], product.note and product.note._replace(added=True)
+        if cotangent.dtype != half and cotangent not in self._rounded:
+            self._rounded[cotangent] = self.builder.cast(cotangent, half, product.site, note)
+        return self._rounded.get(cotangent, cotangent)
 
     def _just_in_time(
         self, node: Node, wanted: Sequence[Value], cotangents: Sequence[Value]
     ) -> tuple[dict[Value, Value], Sequence[Value]]:
         steps = needed_for(wanted)
         values = {v: self.saved[v] for n in (node, *steps) for v in n.inputs if v in self.saved}
-        if pinning.waits_for_its_cotangent(steps):
+        # XLA would otherwise recompute an operand early, and keep its float32 intermediates.
+        if any(step.op.cost is not Cost.VIEW for step in steps):
             held = pinning.sources(steps)
-            pinned = self.builder.barrier(
-                [*map(values.__getitem__, held), *cotangents], node.site, _BARRIER
-            )
+            together = [*(values[v] for v in held), *cotangents]
+            pinned = self.builder.barrier(together, node.site, _BARRIER)
             values.update(zip(held, pinned, strict=False))
             cotangents = pinned[len(held) :]
         self._copy(steps, values)

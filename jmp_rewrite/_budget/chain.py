@@ -1,31 +1,36 @@
 """The best schedules for a plan, as a chain of pieces that are each kept or recomputed."""
 
-import dataclasses
 import functools
-import itertools
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from itertools import compress
+
+import jax
 
 from jmp_rewrite import _compat
 from jmp_rewrite._budget import loops, pieces, profiles
-from jmp_rewrite._budget.pieces import Piece
 from jmp_rewrite._budget.profiles import Profile, Role, Traits
-from jmp_rewrite._budget.schedules import END, MAX_DEPTH, NOTHING, Bottleneck, Schedule, frontier
-from jmp_rewrite._compat import Kind
+from jmp_rewrite._budget.schedules import (
+    END,
+    MAX_DEPTH,
+    NOTHING,
+    Bottleneck,
+    Schedule,
+    corners,
+    frontier,
+)
+from jmp_rewrite._compat import Call, Kind
 from jmp_rewrite._emit.program import emit
 from jmp_rewrite._ir import interpreter
 from jmp_rewrite._ir.graph import Value
 from jmp_rewrite._plan.plan import Plan, Step
 
 _MOST_PIECES = 32  # In one checkpoint. It keeps the search linear in a model's depth.
+_PIECES_PER_STRIDE = 80  # In a longer chain, only some lengths of checkpoint are tried.
 _MANY_READERS = 3  # A value that this many pieces read, such as a mask, is taken to be saved once.
+_MANY_CALLS = 8  # Of one body, as for a model's layers.
 _SAMPLED_PIECES = 8
-
-
-class Solution(NamedTuple):
-    schedules: Sequence[Schedule]  # The first recomputes nothing.
-    traits: Traits
 
 
 class Solver:
@@ -33,83 +38,75 @@ class Solver:
 
     def __init__(self) -> None:
         self._profiles: dict[Hashable, Profile] = {}
-        self._bodies: dict[Hashable, Solution] = {}
         self._made: dict[Hashable, Plan] = {}
 
-    def of_piece(self, plan: Plan, piece: Piece, roles: tuple[Role, ...]) -> Solution:
+    def of_piece(self, piece: Plan, roles: tuple[Role, ...]) -> Profile:
         if pieces.is_entered(piece.steps[0]):
-            return self._of_call(plan, piece, roles)
-        part = pieces.plan_of(plan, piece)
-        if (key := (profiles.signature(part), roles)) not in self._profiles:
-            self._profiles[key] = profiles.profile(part, roles)
-        saved, peak, seconds, traits = self._profiles[key]
+            return self._of_call(piece, roles)
+        if (key := (profiles.signature(piece), roles)) not in self._profiles:
+            self._profiles[key] = profiles.profile(piece, roles)
+        (kept,), traits = self._profiles[key]
         named = next((step for step in piece.steps if step.node.holds_products), piece.steps[0])
-        bottleneck = Bottleneck(named.node.site, peak)
-        kept = Schedule(saved, peak, seconds, bottleneck, makers=(lambda: piece.steps,))
-        return Solution([kept], traits)
-
-    def _of_call(self, plan: Plan, piece: Piece, roles: tuple[Role, ...]) -> Solution:
-        (step,), role_of = piece.steps, dict(zip(piece.inputs, roles, strict=True))
-        node, (body,) = step.node, step.bodies
-        assert node.call is not None
-        given = [role_of.get(v, profiles.CONSTANT) for v in node.inputs]
-        operands = node.call.branches[0].operands
-        body_with = functools.partial(self._body_with, body)
-        if node.call.kind is Kind.LOOP:
-            inner = self._of_body(step, loops.body_roles(step, given))
-            schedules = loops.schedules(plan, step, given, inner.schedules, inner.traits, body_with)
-            traits = loops.traits(step, inner.traits)
-        else:
-            inner = self._of_body(step, tuple(given[i] for i in operands))
-            schedules = [_on_each(step, schedule, body_with) for schedule in inner.schedules]
-            traits = inner.traits
-        holds = [*itertools.compress((node.inputs[i] for i in operands), traits.holds_inputs)]
-        holds += itertools.compress(node.outputs, traits.holds_outputs)
-        traits = traits._replace(
-            forward=node.call.repeats * traits.forward,
-            not_rerun=node.call.repeats * traits.not_rerun,
-            holds_inputs=tuple(v in holds for v in piece.inputs),
-            holds_outputs=tuple(v in holds for v in piece.outputs),
+        bottleneck = Bottleneck(named.node.site, kept.peak)
+        return Profile(
+            [kept._replace(bottleneck=bottleneck, makers=(lambda: piece.steps,))], traits
         )
-        return Solution([_located(schedule, step) for schedule in schedules], traits)
 
-    def _of_body(self, step: Step, roles: tuple[Role, ...]) -> Solution:
-        if (key := (step.bodies[0], roles)) not in self._bodies:
-            self._bodies[key] = _inside(step, lambda: Chain(self, *key).solve(only_peak=False))
-        return self._bodies[key]
+    def _of_call(self, piece: Plan, roles: tuple[Role, ...]) -> Profile:
+        (step,), role_of = piece.steps, dict(zip(piece.graph.inputs, roles, strict=True))
+        node, call, (body,) = step.node, step.node.call, step.bodies
+        assert call is not None
+        operands = [node.inputs[i] for i in call.branches[0].operands]
+        given = tuple(role_of.get(v, profiles.CONSTANT) for v in operands)
+        inner = loops.body_roles(call, given) if call.kind is Kind.LOOP else given
+        if (key := (body, inner)) not in self._profiles:
+            solve = lambda: Chain(self, body, inner).solve(only_peak=False)
+            self._profiles[key] = _inside(step, call, solve)
+        schedules, traits = self._profiles[key]
+        body_with = functools.partial(self._body_with, body)
+        if call.kind is Kind.LOOP:
+            schedules, traits = loops.profile(piece, given, self._profiles[key], body_with)
+        else:
+            schedules = [_on_each(step, call, schedule, body_with) for schedule in schedules]
+        holds = {*compress([*operands, *node.outputs], traits.holds_inputs + traits.holds_outputs)}
+        traits = traits._replace(
+            forward=call.repeats * traits.forward,
+            not_rerun=call.repeats * traits.not_rerun,
+            holds_inputs=tuple(v in holds for v in piece.graph.inputs),
+            holds_outputs=tuple(v in holds for v in piece.graph.outputs),
+        )
+        return Profile([_located(schedule, step) for schedule in schedules], traits)
 
     def _body_with(self, body: Plan, schedule: Schedule) -> Plan:
         """Calls that make the same schedule share one body, which is traced once."""
-        if not schedule.depth:
-            return body
-        if schedule.makers not in self._made:
-            self._made[schedule.makers] = pieces.with_steps(body, schedule.steps())
-        return self._made[schedule.makers]
+        if (key := (body, schedule.makers)) not in self._made:
+            self._made[key] = pieces.scheduled(body, schedule)
+        return self._made[key]
 
 
-def _inside(step: Step, find: Callable[[], Solution]) -> Solution:
+def _inside(step: Step, call: Call, find: Callable[[], Profile]) -> Profile:
     """A body's collectives can only be traced where its `shard_map` binds their axes."""
     if step.node.name != "shard_map":
         return find()
-    call: Any = step.node.call
     found = []
 
-    def body(*blocks: Any) -> list[Any]:
+    def body(*blocks: jax.Array) -> list[jax.Array]:
         found.append(find())
         return interpreter.run(emit(step.bodies[0], step.results, True), blocks)
 
     pairs = zip(step.node.inputs, step.operands, strict=True)
     avals = [v.aval_in(format.dtype) if format else v.aval for v, format in pairs]
-    _compat.trace_flat(lambda *operands: call.bind([body], operands), avals)
+    _compat.trace_flat(lambda *operands: call.bind([body], operands), avals)  # type: ignore
     return found[0]
 
 
-def _on_each(step: Step, schedule: Schedule, body_with: Callable[[Schedule], Plan]) -> Schedule:
+def _on_each(
+    step: Step, call: Call, schedule: Schedule, body_with: Callable[[Schedule], Plan]
+) -> Schedule:
     """A body's schedule as that of its call. A `shard_map` runs it on each device."""
     maker = lambda: [step._replace(bodies=(body_with(schedule),))]
-    devices = step.node.call.repeats if step.node.call else 1
-    saved, peak, seconds = (devices * cost for cost in schedule[:3])
-    bottleneck = schedule.bottleneck._replace(bytes=devices * schedule.bottleneck.bytes)
+    saved, peak, seconds = (call.repeats * cost for cost in schedule[:3])
+    bottleneck = schedule.bottleneck._replace(bytes=call.repeats * schedule.bottleneck.bytes)
     return Schedule(int(saved), int(peak), seconds, bottleneck, schedule.depth, (maker,))
 
 
@@ -119,24 +116,25 @@ def _located(schedule: Schedule, call: Step) -> Schedule:
     return schedule._replace(bottleneck=schedule.bottleneck._replace(site=site))
 
 
-def _all_kept(links: Sequence[Solution]) -> Schedule:
+def _all_kept(links: Sequence[Profile]) -> Schedule:
     return functools.reduce(Schedule.then, (link.schedules[0] for link in links), NOTHING)
 
 
-@dataclasses.dataclass
 class Chain:
     """A plan's pieces in a row. A value that several pieces save counts for the first of them."""
 
-    solver: Solver
-    plan: Plan
-    roles: Sequence[Role]
-
-    def __post_init__(self) -> None:
-        self.pieces = pieces.split(self.plan)
-        self.role = profiles.roles_in(self.plan, self.roles)
+    def __init__(self, solver: Solver, plan: Plan, roles: Sequence[Role]) -> None:
+        self.solver, self.plan, self.role = solver, plan, profiles.roles_in(plan, roles)
+        self.pieces = pieces.split(plan)
+        calls = Counter(piece.steps[0].bodies for piece in self.pieces)
+        self.repeated = {
+            piece
+            for piece in self.pieces
+            if (b := piece.steps[0].bodies) and calls[b] >= _MANY_CALLS
+        }
         self.readers: dict[Value, list[int]] = defaultdict(list)
         for i, piece in enumerate(self.pieces):
-            for v in piece.inputs:
+            for v in piece.graph.inputs:
                 self.readers[v].append(i)
         self.saver: dict[Value, int] = {}
         self.links = [self._link(i, piece) for i, piece in enumerate(self.pieces)]
@@ -148,17 +146,20 @@ class Chain:
 
         Cut as a whole, a backward pass may save less than its pieces add up to. Tracing it all
         would take as long as the gradient itself, so the ratio is measured on the first pieces.
+        Repeated layers are cut one by one anyway.
         """
-        sample = self.pieces[:_SAMPLED_PIECES]
-        read_later = {v for piece in self.pieces[_SAMPLED_PIECES:] for v in piece.inputs}
+        sample, peak = self.pieces[:_SAMPLED_PIECES], _all_kept(self.links).peak
+        if not self.repeated.isdisjoint(sample):
+            return peak
+        read_later = {v for piece in self.pieces[_SAMPLED_PIECES:] for v in piece.graph.inputs}
         steps = [step for piece in sample for step in piece.steps]
-        joined = pieces.piece_of(steps, read_later.union(self.plan.graph.outputs))
-        roles = [self.role[v] for v in joined.inputs]
-        together = profiles.of_gradient(pieces.plan_of(self.plan, joined), roles)
-        apart, peak = _all_kept(self.links[: len(sample)]).peak, _all_kept(self.links).peak
-        return peak * together.peak // apart if together and together.peak < apart else peak
+        joined = pieces.piece_of(self.plan, steps, read_later.union(self.plan.graph.outputs))
+        measured = profiles.of_gradient(joined, [self.role[v] for v in joined.graph.inputs])
+        apart = _all_kept(self.links[: len(sample)]).peak
+        together = measured.schedules[0].peak if measured else apart
+        return peak * together // apart if together < apart else peak
 
-    def solve(self, only_peak: bool) -> Solution:
+    def solve(self, only_peak: bool) -> Profile:
         """From the last piece to the first, so that the best ways to run the rest are known."""
         links = self.links
         best = {len(links): END}
@@ -174,22 +175,22 @@ class Chain:
             holds_outputs=tuple(v in held and v not in self.saver for v in self.plan.graph.outputs),
             repeatable=all(link.traits.repeatable for link in links),
         )
-        return Solution([_all_kept(links), *(s for s in best[0].schedules() if s.depth)], traits)
+        return Profile([_all_kept(links), *(s for s in best[0].schedules() if s.depth)], traits)
 
-    def _link(self, i: int, piece: Piece) -> Solution:
+    def _link(self, i: int, piece: Plan) -> Profile:
         roles = tuple(
             self.role[v]._replace(counted=False) if v in self.saver else self.role[v]
-            for v in piece.inputs
+            for v in piece.graph.inputs
         )
-        solution = self.solver.of_piece(self.plan, piece, roles)
+        schedules, traits = self.solver.of_piece(piece, roles)
+        if piece in self.repeated:  # JAX traces the body anew for each schedule that is taken.
+            schedules = corners(schedules)
         shared = 0
-        for v, holds in zip(piece.inputs, solution.traits.holds_inputs, strict=True):
+        for v, holds in zip(piece.graph.inputs, traits.holds_inputs, strict=True):
             if v not in self.saver and (holds or len(self.readers[v]) >= _MANY_READERS):
                 self.saver[v] = i
                 shared += 0 if holds else self._bytes(v)
-        return solution._replace(
-            schedules=[schedule.holding(shared) for schedule in solution.schedules]
-        )
+        return Profile([schedule.holding(shared) for schedule in schedules], traits)
 
     def _bytes(self, value: Value) -> int:
         role = self.role[value]
@@ -197,21 +198,21 @@ class Chain:
 
     def _held_outputs(self) -> set[Value]:
         pairs = zip(self.pieces, self.links, strict=True)
-        return {v for p, m in pairs for v in itertools.compress(p.outputs, m.traits.holds_outputs)}
+        return {v for p, m in pairs for v in compress(p.graph.outputs, m.traits.holds_outputs)}
 
-    def _with_passing_values(self) -> list[Solution]:
+    def _with_passing_values(self) -> list[Profile]:
         """Adds the results that only their maker saves, and the cotangents of skip connections."""
         alone = self._held_outputs() - self.saver.keys() - set(self.plan.graph.outputs)
         passing = {v for v in self.plan.graph.inputs if self.readers[v]}
         links = []
         for i, (piece, link) in enumerate(zip(self.pieces, self.links, strict=True)):
-            passing.difference_update(v for v in piece.inputs if self.readers[v][-1] == i)
-            saved = sum(self._bytes(v) for v in piece.outputs if v in alone)
+            passing.difference_update(v for v in piece.graph.inputs if self.readers[v][-1] == i)
+            saved = sum(self._bytes(v) for v in piece.graph.outputs if v in alone)
             skipping = sum(self._bytes(v) for v in passing if self.role[v].moves)
             links.append(
                 link._replace(schedules=[c.holding(saved, skipping) for c in link.schedules])
             )
-            passing.update(v for v in piece.outputs if self.readers[v])
+            passing.update(v for v in piece.graph.outputs if self.readers[v])
             passing = {v for v in passing if self._bytes(v)}
         return links
 
@@ -221,29 +222,33 @@ class Chain:
         Inside the checkpoint, all pieces keep their values, or each is recomputed again on its own.
         """
         kept = nested = NOTHING
+        stride = math.ceil(len(self.links) / _PIECES_PER_STRIDE)
         forward, operand_bytes, seen, outlasting = 0.0, 0, set[Value](), set[Value]()
         for end, link in enumerate(self.links[start : start + _MOST_PIECES], start + 1):
             if not link.traits.repeatable:
                 return
             piece = self.pieces[end - 1]
-            operands = (v for v in piece.inputs if v not in seen and self._is_new(v, start))
+            operands = (v for v in piece.graph.inputs if v not in seen and self._is_new(v, start))
             operand_bytes += sum(map(self._bytes, operands))
-            seen.update(piece.inputs, piece.outputs)
+            seen.update(piece.graph.inputs, piece.graph.outputs)
             # What it makes, and saves for later pieces too, must outlast it.
-            outlasting.update(v for v in piece.outputs if v in self.saver)
+            outlasting.update(v for v in piece.graph.outputs if v in self.saver)
             outlasting = {v for v in outlasting if end <= self.readers[v][-1]}
             saved = operand_bytes + sum(self._bytes(v) for v in outlasting if self.saver[v] < end)
             kept, forward = kept.then(link.schedules[0]), forward + link.traits.forward
             peaking_least, saving_least = self._nested[end - 1]
-            for inner in kept, nested.then(peaking_least):
-                yield end, self._recomputed(start, end, inner, saved, forward)
+            if end - start <= stride or (end - start) % stride == 0:
+                for inner in kept, nested.then(peaking_least):
+                    yield end, self._recomputed(start, end, inner, saved, forward)
             nested = nested.then(saving_least)
 
     def _inside_a_checkpoint(self, i: int) -> tuple[Schedule, Schedule]:
         """A piece's schedule for when it is the last in one, and for when it is not."""
         link = self.links[i]
         shallow = [schedule for schedule in link.schedules if schedule.depth < MAX_DEPTH]
-        operand_bytes = sum(self._bytes(v) for v in self.pieces[i].inputs if self._is_new(v, i))
+        operand_bytes = sum(
+            self._bytes(v) for v in self.pieces[i].graph.inputs if self._is_new(v, i)
+        )
         alone = self._recomputed(i, i + 1, link.schedules[0], operand_bytes, link.traits.forward)
         return (
             min(shallow, key=lambda schedule: schedule.peak),
@@ -258,10 +263,10 @@ class Chain:
         self, start: int, end: int, inner: Schedule, saved: int, forward: float
     ) -> Schedule:
         def make() -> list[Step]:
-            made = {v for piece in self.pieces[start:end] for v in piece.outputs}
+            made = {v for piece in self.pieces[start:end] for v in piece.graph.outputs}
             wanted = {v for v in made if max(self.readers[v], default=end) >= end}
             wanted |= made.intersection(self.plan.graph.outputs)
-            return [pieces.checkpoint(self.plan, pieces.piece_of(inner.steps(), wanted))]
+            return [pieces.checkpoint(pieces.piece_of(self.plan, inner.steps(), wanted))]
 
         peak = max(inner.peak, saved)
         seconds = inner.seconds + forward - self.links[end - 1].traits.not_rerun

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jmp_rewrite._budget import pieces, profiles
-from jmp_rewrite._budget.profiles import Role, Traits
+from jmp_rewrite._budget.profiles import Profile, Role
 from jmp_rewrite._budget.schedules import END, MAX_DEPTH, Schedule, frontier
 from jmp_rewrite._compat import Call, NewBody
 from jmp_rewrite._cost.roofline import seconds_to_move
@@ -29,9 +30,8 @@ class _Run(NamedTuple):
     group: int = 0  # If not zero, so many at a time are recomputed as one.
 
 
-def body_roles(step: Step, operands: Sequence[Role]) -> tuple[Role, ...]:
+def body_roles(call: Call, operands: Sequence[Role]) -> tuple[Role, ...]:
     """Only its state is the body's to save. The caller holds the other operands, whole."""
-    call = _call_of(step)
     moves = any(role.moves for role in operands)
     return tuple(
         Role(counted=True, moves=moves)
@@ -41,25 +41,11 @@ def body_roles(step: Step, operands: Sequence[Role]) -> tuple[Role, ...]:
     )
 
 
-def traits(step: Step, body: Traits) -> Traits:
-    """Each iteration's results are needed, and what it saves is stacked apart from them."""
-    carried = _call_of(step).carried
-    return body._replace(
-        not_rerun=0,
-        holds_inputs=tuple(i not in carried for i in range(len(step.node.inputs))),
-        holds_outputs=(False,) * len(step.node.outputs),
-    )
-
-
-def schedules(
-    plan: Plan,
-    step: Step,
-    operands: Sequence[Role],
-    bodies: Sequence[Schedule],
-    body_traits: Traits,
-    body_with: Callable[[Schedule], Plan],
-) -> list[Schedule]:
-    """The first recomputes nothing."""
+def profile(
+    plan: Plan, operands: Sequence[Role], body: Profile, body_with: Callable[[Schedule], Plan]
+) -> Profile:
+    """Of a plan that is one `scan`, from that of its body."""
+    (step,), (bodies, traits) = plan.steps, body
     node, call = step.node, _call_of(step)
     length, stacked = call.repeats, len(call.summed) + len(call.carried)
     sizes = [pieces.bytes_in(plan, v) for v in node.inputs]
@@ -70,12 +56,8 @@ def schedules(
     state = sum(sizes[i] for i in call.carried)
     results = sum(pieces.bytes_in(plan, v) for v in node.outputs[len(call.carried) :])
     sliced = sum(sizes[stacked:]) // max(length, 1)
-    outputs = step.bodies[0].graph.outputs
-    own_results = sum(
-        pieces.bytes_in(step.bodies[0], v)
-        for v, holds in zip(outputs, body_traits.holds_outputs, strict=True)
-        if holds
-    )
+    outputs = compress(step.bodies[0].graph.outputs, traits.holds_outputs)
+    own_results = sum(pieces.bytes_in(step.bodies[0], v) for v in outputs)
 
     def cost(run: _Run) -> Schedule:
         """A loop's stacks stay whole until its backward pass ends."""
@@ -86,7 +68,7 @@ def schedules(
         if run.group:  # A group's operands are copied, and so are their gradients.
             saved = run.length // run.group * state
             peak = saved + run.group * (each + 2 * sliced) + meanwhile
-            seconds, copied = seconds + body_traits.forward, copied + 2 * sliced
+            seconds, copied = seconds + traits.forward, copied + 2 * sliced
         if run.length < length:  # Likewise those of a part, until all the parts are done.
             saved += run.length * sliced
             peak += (run.length + length) * sliced
@@ -99,9 +81,15 @@ def schedules(
         return total._replace(makers=(lambda: [_with_runs(step, runs, body_with)],))
 
     plain = in_runs([_Run(length, bodies[0])])
-    found = [plain, *map(in_runs, _splits(length, bodies, body_traits.repeatable))]
+    found = [plain, *map(in_runs, _splits(length, bodies, traits.repeatable))]
     best = frontier([(schedule, END) for schedule in found], only_peak=False)
-    return [plain, *(schedule for schedule in best.schedules() if schedule.depth)]
+    # Each iteration's results are needed, and what it saves is stacked apart from them.
+    own_traits = traits._replace(
+        not_rerun=0,
+        holds_inputs=tuple(i not in call.carried for i in range(len(node.inputs))),
+        holds_outputs=(False,) * len(node.outputs),
+    )
+    return Profile([plain, *(s for s in best.schedules() if s.depth)], own_traits)
 
 
 def _splits(length: int, bodies: Sequence[Schedule], repeatable: bool) -> list[list[_Run]]:

@@ -1,16 +1,16 @@
-"""Cuts a plan into pieces where little is live, and makes plans and checkpoints of pieces."""
+"""Cuts a plan into pieces where little is live. Each is a plan, with the same decisions."""
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Container, Mapping, Sequence
 
 import jax
 import numpy as np
 
+from jmp_rewrite._budget.schedules import Schedule
 from jmp_rewrite._compat import Branch, Call, Kind, NewBody
 from jmp_rewrite._ir import ops
-from jmp_rewrite._ir.graph import Graph, Node, Value, live, memoized
+from jmp_rewrite._ir.graph import Graph, Node, Value, live, memoized, spanning
 from jmp_rewrite._ir.reasons import Note, Reason
 from jmp_rewrite._plan.plan import Plan, Step
 from jmp_rewrite._plan.rules import Format
@@ -25,14 +25,8 @@ _OWN_CODE = frozenset(["pallas_call", "custom_linear_solve"])
 _NAMES_AN_AXIS = frozenset(["axis_index", "pmax", "pmin"])
 
 
-class Piece(NamedTuple):
-    steps: Sequence[Step]
-    inputs: list[Value]
-    outputs: list[Value]
-
-
 @memoized
-def split(plan: Plan) -> list[Piece]:
+def split(plan: Plan) -> list[Plan]:
     """A step that cannot be repeated, or that has schedules inside, is a piece of its own."""
     used = set(live(plan.graph.nodes, plan.graph.outputs))
     steps = [step for step in plan.steps if step.node in used]
@@ -40,8 +34,8 @@ def split(plan: Plan) -> list[Piece]:
     cuts = sorted({0, len(steps), *_layer_boundaries(plan, steps), *alone, *(i + 1 for i in alone)})
     pieces, read_later = [], set(plan.graph.outputs)
     for start, end in reversed(list(itertools.pairwise(cuts))):
-        pieces.append(piece_of(steps[start:end], read_later))
-        read_later.update(pieces[-1].inputs)
+        pieces.append(piece_of(plan, steps[start:end], read_later))
+        read_later.update(pieces[-1].graph.inputs)
     return pieces[::-1]
 
 
@@ -94,42 +88,31 @@ def bytes_in(plan: Plan, value: Value) -> int:
     return value.size * format.dtype.itemsize if format else value.bytes
 
 
-def with_steps(plan: Plan, steps: Sequence[Step]) -> Plan:
+def scheduled(plan: Plan, schedule: Schedule) -> Plan:
+    """The plan with a schedule's checkpoints."""
+    if not schedule.depth:
+        return plan
+    steps = schedule.steps()
     graph = Graph(plan.graph.inputs, [step.node for step in steps], plan.graph.outputs)
     return dataclasses.replace(plan, graph=graph, steps=tuple(steps), memo={})
 
 
-def plan_of(plan: Plan, piece: Piece) -> Plan:
-    """The same decisions, for a part of the function. It is emitted, and not planned again."""
-    formats = formats_of(plan)
-    return dataclasses.replace(
-        plan,
-        graph=Graph(piece.inputs, [step.node for step in piece.steps], piece.outputs),
-        in_formats=tuple(formats[v] for v in piece.inputs),
-        steps=tuple(piece.steps),
-        out_formats=tuple(formats[v] for v in piece.outputs),
-        out_facts=(),
-        memo={},
-    )
+def piece_of(plan: Plan, steps: Sequence[Step], read_later: Container[Value]) -> Plan:
+    graph, formats = spanning([step.node for step in steps], read_later), formats_of(plan)
+    ins, outs = (tuple(formats[v] for v in values) for values in (graph.inputs, graph.outputs))
+    return Plan(graph, plan.rules, ins, tuple(steps), outs, out_facts=())
 
 
-def checkpoint(plan: Plan, piece: Piece) -> Step:
+def checkpoint(piece: Plan) -> Step:
     """One step that runs a piece, and runs it again in the backward pass."""
-    body = plan_of(plan, piece)
-    call = Call(Kind.CHECKPOINT, [Branch(None, range(len(piece.inputs)))], _bind_checkpoint)
-    node = Node("remat2", None, {}, ops.UNKNOWN, None, call=call, bodies=[body.graph])
-    node.inputs, node.outputs = piece.inputs, piece.outputs
-    return Step(node, Note(Reason.CALL), body.in_formats, body.out_formats, bodies=(body,))
+    graph = piece.graph
+    call = Call(Kind.CHECKPOINT, [Branch(None, range(len(graph.inputs)))], _bind_checkpoint)
+    node = Node("remat2", None, {}, ops.UNKNOWN, None, graph.inputs, graph.outputs, call, [graph])
+    return Step(node, Note(Reason.CALL), piece.in_formats, piece.out_formats, bodies=(piece,))
 
 
-def _bind_checkpoint(bodies: Sequence[NewBody], operands: Sequence[Any]) -> list[Any]:
+def _bind_checkpoint(bodies: Sequence[NewBody], operands: Sequence[jax.Array]) -> list[jax.Array]:
     return jax.checkpoint(lambda *inputs: bodies[0](*inputs))(*operands)
-
-
-def piece_of(steps: Sequence[Step], read_later: set[Value]) -> Piece:
-    made = dict.fromkeys(v for step in steps for v in step.node.outputs)
-    read = dict.fromkeys(v for step in steps for v in step.node.inputs if v.constant is None)
-    return Piece(steps, [v for v in read if v not in made], [v for v in made if v in read_later])
 
 
 def _stands_alone(step: Step) -> bool:

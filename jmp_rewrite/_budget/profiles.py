@@ -2,13 +2,14 @@
 
 from collections.abc import Hashable, Sequence
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax import lax
 
 from jmp_rewrite import _compat
 from jmp_rewrite._budget import pieces
+from jmp_rewrite._budget.schedules import Schedule
 from jmp_rewrite._compat import Kind
 from jmp_rewrite._cost.fusion import buffer_of
 from jmp_rewrite._cost.timeline import Span, peak_bytes, timeline
@@ -17,6 +18,7 @@ from jmp_rewrite._emit.program import emit
 from jmp_rewrite._ir import build, interpreter, marks
 from jmp_rewrite._ir.graph import Graph, Node, Value, dependents, live, memoized, needed_for
 from jmp_rewrite._plan.plan import Plan
+from jmp_rewrite._primitives import function_of
 
 
 class Role(NamedTuple):
@@ -41,9 +43,8 @@ class Traits(NamedTuple):
 
 
 class Profile(NamedTuple):
-    saved: int  # Without its outputs, which their readers may save too.
-    peak: int
-    seconds: float
+    # The first recomputes nothing. They leave out the outputs, which their readers may save too.
+    schedules: Sequence[Schedule]
     traits: Traits
 
 
@@ -122,14 +123,14 @@ def _gradient(plan: Plan, moving: Sequence[bool]) -> Graph:
     chosen = [i for i, v in enumerate(program.inputs) if moving[i] and v.is_inexact]
     floats = [v.is_inexact for v in program.outputs]
 
-    def both_passes(*args: Any) -> list[Any]:
-        def forward(*values: Any) -> tuple[list[Any], list[Any]]:
-            given = dict(zip(chosen, values, strict=True))
-            outputs = interpreter.run(program, [given.get(i, args[i]) for i in range(count)])
-            pairs = zip(outputs, program.outputs, strict=True)
-            return [*compress(outputs, floats)], [0 if v.dtype is None else x for x, v in pairs]
+    def forward(*inputs: jax.Array) -> tuple[list[jax.Array], list[jax.Array | int]]:
+        outputs = interpreter.run(program, inputs)
+        pairs = zip(outputs, program.outputs, strict=True)
+        return [*compress(outputs, floats)], [0 if v.dtype is None else x for x, v in pairs]
 
-        _, pull_back, outputs = jax.vjp(forward, *(args[i] for i in chosen), has_aux=True)
+    def both_passes(*args: jax.Array) -> list[jax.Array]:
+        fun, values = function_of(forward, args[:count], chosen)
+        _, pull_back, outputs = jax.vjp(fun, *values, has_aux=True)
         outputs, (*cotangents, turn) = lax.optimization_barrier((outputs, args[count:]))
         gradients = dict(zip(chosen, pull_back([*compress(cotangents, floats)]), strict=True))
         return [turn, *outputs, *(gradients.get(i, turn) for i in range(count))]
@@ -162,6 +163,8 @@ def _measured(plan: Plan, roles: Sequence[Role], gradient: Graph) -> Profile:
             spans.pop(v, None)
         if not (role.counted and role.moves):  # A weight's gradient is no activation either.
             spans.pop(derivative, None)
+            if (total := line.overwritten.get(derivative)) and total not in held:
+                spans.pop(total, None)  # Nor is the sum that a loop makes of it.
     varying = _varying(graph.nodes, inputs, roles)
     own = (held & varying & spans.keys()) - (set(outputs) - set(inputs))
 
@@ -174,4 +177,5 @@ def _measured(plan: Plan, roles: Sequence[Role], gradient: Graph) -> Profile:
         holds_outputs=tuple(v in held and v not in inputs for v in outputs),
         repeatable=all(map(pieces.is_repeatable, graph.nodes)),
     )
-    return Profile(sum(v.bytes for v in own), peak_bytes(spans), sum(line.seconds), traits)
+    kept = Schedule(sum(v.bytes for v in own), peak_bytes(spans), sum(line.seconds))
+    return Profile([kept], traits)

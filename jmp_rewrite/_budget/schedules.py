@@ -86,6 +86,23 @@ def frontier(starts: Sequence[tuple[Schedule, Frontier]], only_peak: bool) -> Fr
     return Frontier(costs[:, kept], [(*starts[n], i) for n, i in pairs])
 
 
+def corners(schedules: Sequence[Schedule]) -> list[Schedule]:
+    """Those that are best at some price of a byte saved, and the one with the lowest peak.
+
+    A mix of these in many alike layers is as good as any other schedule in each.
+    """
+    hull: list[Schedule] = []
+    price = lambda less, more: (less.seconds - more.seconds) / max(more.saved - less.saved, 1)
+    for schedule in sorted(schedules, key=lambda s: (s.saved, s.seconds)):
+        if not hull or schedule.seconds < hull[-1].seconds:
+            while len(hull) > 1 and price(*hull[-2:]) <= price(hull[-1], schedule):
+                hull.pop()
+            hull.append(schedule)
+    return [
+        s for s in schedules if s in (schedules[0], *hull, min(schedules, key=lambda s: s.peak))
+    ]
+
+
 def _unbeaten(size: np.ndarray, seconds: np.ndarray) -> list[int]:
     """The indices of those that are faster than all smaller ones."""
     level = np.where(size == size.min(), 0, 1 + (np.log1p(size) / _RESOLUTION).astype(int))

@@ -8,8 +8,8 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from jmp_rewrite._compat import Kind
-from jmp_rewrite._ir.graph import Graph, Node, Value
+from jmp_rewrite._compat import Aval, Kind
+from jmp_rewrite._ir.graph import Builder, Graph, Node, Value
 from jmp_rewrite._ir.ops import Cost, Family
 
 _MAX_EPILOGUE_TERMS = 2  # A bias and a side input.
@@ -21,6 +21,25 @@ _COSTLY = (Family.EXP, Family.LOG, Family.SQUASH, Family.PERIODIC)  # XLA comput
 _MOST_SOURCE_BYTES = 1.05
 # XLA splits a sum across more rows than this among cores, and more results than this fill them.
 _MOST_IN_A_SMALL_SUM = 4096
+
+
+class MergingBuilder(Builder):
+    """The rewrite casts a value again for each reader, and back. In memory they are one tensor."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._casts: dict[tuple[str, Value, Aval], Sequence[Value]] = {}
+
+    def merge(self, node: Node, operands: Sequence[Value]) -> Sequence[Value]:
+        """Copies a node, unless it is a cast that repeats another or undoes a widening."""
+        if not node.is_cast:
+            return self.copy(node, operands)
+        (operand,), aval = operands, node.outputs[0].aval
+        if operand.node and operand.node.widens and operand.node.inputs[0].aval == aval:
+            return operand.node.inputs
+        if (key := (node.name, operand, aval)) not in self._casts:
+            self._casts[key] = self.copy(node, operands)
+        return self._casts[key]
 
 
 def cost_of(node: Node) -> Cost:

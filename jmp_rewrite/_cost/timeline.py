@@ -14,7 +14,7 @@ from jmp_rewrite._compat import Call, Kind
 from jmp_rewrite._cost import fusion, roofline
 from jmp_rewrite._cost.fusion import buffer_of
 from jmp_rewrite._devices import Gpu
-from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, memoized, pruned, size_of
+from jmp_rewrite._ir.graph import Graph, Node, Value, memoized, pruned, size_of
 from jmp_rewrite._ir.reasons import Note, Reason
 
 _READS_A_PART = frozenset(["slice", "dynamic_slice", "split", "unstack", "gather"])
@@ -35,6 +35,7 @@ class Timeline(NamedTuple):
     spans: Mapping[Value, Span]
     stored: Set[Value]  # The results that reach memory, and the inputs that must be there.
     seconds: Sequence[float]  # Of each node.
+    overwritten: Mapping[Value, Value]  # For a result that is written in place, what was there.
 
     def temporaries(self, results: Iterable[Value]) -> int:
         """The peak besides the inputs and outputs. `results` are outputs with buffers of their own.
@@ -97,8 +98,8 @@ def timeline(graph: Graph, gpu: Gpu = roofline.REFERENCE) -> Timeline:
         spans.update(dict.fromkeys([*writes, *inner_buffers], Span(now, now)))
         moved = sum(reads.values()) + sum(v.bytes for v in writes)
         seconds.append(inner_seconds + roofline.seconds(node, moved * runs, gpu))
-    _write_in_place(graph, kernels, spans)
-    return Timeline(graph, spans, stored, seconds)
+    overwritten = _write_in_place(graph, kernels, spans)
+    return Timeline(graph, spans, stored, seconds, overwritten)
 
 
 def _held_at_the_peak(spans: Mapping[Value, Span]) -> list[Value]:
@@ -111,19 +112,11 @@ def _held_at_the_peak(spans: Mapping[Value, Span]) -> list[Value]:
 
 
 def _inlined(graph: Graph) -> Graph:
-    builder, inputs = Builder(), [Value(v.aval) for v in graph.inputs]
-    casts: dict[tuple[Value, np.dtype], Sequence[Value]] = {}
+    builder, inputs = fusion.MergingBuilder(), [Value(v.aval) for v in graph.inputs]
 
     def visit(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
-        if node.is_cast:  # The rewrite casts a value for each reader, and XLA merges them.
-            source, dtype = operands[0].node, node.outputs[0].dtype
-            if source and source.widens and source.inputs[0].dtype == dtype:
-                return source.inputs
-            if (operands[0], dtype) not in casts:
-                casts[operands[0], dtype] = builder.copy(node, operands)
-            return casts[operands[0], dtype]
         if not node.call or node.call.kind is Kind.LOOP or node.name in ("cond", "shard_map"):
-            return builder.copy(node, operands)
+            return builder.merge(node, operands)
         if node.call.kind is Kind.CHECKPOINT and node.params.get("differentiated"):
             operands = builder.barrier(operands, None, Note(Reason.RECOMPUTED))
         return builder.inline(node.bodies[0], operands, visit)
@@ -132,10 +125,13 @@ def _inlined(graph: Graph) -> Graph:
     return pruned(Graph(inputs, builder.nodes, outputs))
 
 
-def _write_in_place(graph: Graph, kernels: Sequence[_Kernel], spans: dict[Value, Span]) -> None:
+def _write_in_place(
+    graph: Graph, kernels: Sequence[_Kernel], spans: dict[Value, Span]
+) -> dict[Value, Value]:
     """Shortens the spans of the buffers that take the results of their last readers."""
     kept = {*graph.inputs, *map(buffer_of, graph.outputs)}
     filled = {v for k in kernels if fusion.fuses(k.node) and not k.reads for v in k.writes}
+    found = {}
     for now, node, reads, writes in kernels:
         ending = [v for v in reads if spans[v].end == now and v not in kept]
         overwritten = _overwritten(node, writes, ending)
@@ -144,6 +140,8 @@ def _write_in_place(graph: Graph, kernels: Sequence[_Kernel], spans: dict[Value,
                 del spans[v]  # It is made in the result's buffer, just before.
             elif v in overwritten:
                 spans[v] = Span(spans[v].start, now - 1)
+                found[node.outputs[overwritten.index(v)]] = v
+    return found
 
 
 def _overwritten(node: Node, writes: Sequence[Value], ending: list[Value]) -> list[Value]:

@@ -66,9 +66,7 @@ class Memory(display.Displayed):
         ]
 
     def _recomputed_table(self, total_flops: int | None) -> Table:
-        paths, sources = (
-            [getattr(r, name) for r in self.recomputed] for name in ("path", "source")
-        )
+        paths, sources = [r.path for r in self.recomputed], [r.source for r in self.recomputed]
         flops: Counter[str] = Counter()
         for name, row in zip(display.layers(paths, sources, _LAYERS), self.recomputed, strict=True):
             flops[name] += row.flops

@@ -25,7 +25,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jmp_rewrite._budget import profiles
-from jmp_rewrite._budget.schedules import END, Schedule, frontier
+from jmp_rewrite._budget.schedules import END, Schedule, corners, frontier
 
 PARAMS, X = weights(12), rows()
 MODELS = {
@@ -158,6 +158,20 @@ def test_zero_tiles_a_loss_that_is_small_beside_what_must_be_held():
     assert tiles(least) and least.memory.peak <= 1.02 * by_hand.memory.peak
 
 
+WIDE_HEAD = ([shaped((4096, 16)), shaped((16, 4096))], shaped((4096, 2**17))), shaped((4096, 4096))
+
+
+def test_zero_does_not_multiply_the_time_for_little_of_the_whole_steps_memory():
+    """Each tile reads the head, and adds to its gradient. Those two are most of the memory."""
+    (reason,) = tiles(report(0, classifier, *WIDE_HEAD))
+    assert 128 <= int(reason.split()[3]) <= 256
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_gradient_that_tiles_sum_is_no_activation():
+    jax.eval_shape(jax.grad(within(0.45, classifier)), *WIDE_HEAD)
+
+
 def test_a_mild_budget_takes_two_tiles():
     assert tiles(report(0.7, classifier, classifier_weights(2048), X)) == [
         "in blocks of 2048 of its 4096 rows"
@@ -230,6 +244,12 @@ def test_a_deeper_model_has_no_more_steps_traced_to_plan_it(monkeypatch):
         return len(measured)
 
     assert 0 < count(10) == count(30)
+
+
+def test_alike_layers_take_only_schedules_that_no_mix_of_others_beats():
+    kept, mild, poor, whole = (Schedule(n, 9, t) for n, t in [(8, 1), (4, 1.1), (3, 1.9), (1, 2)])
+    nested, beaten = Schedule(2, 5, 3), Schedule(5, 9, 1.2)
+    assert corners([kept, mild, poor, whole, nested, beaten]) == [kept, mild, whole, nested]
 
 
 @pytest.mark.parametrize("seed", range(5))
