@@ -176,6 +176,21 @@ def test_blocks_skip_only_what_has_no_weight(name):
     assert kernel == "blocks" and part in reason
 
 
+MIXING = {
+    "keys": lambda s: lax.cummax(s, 3),
+    "rows": lambda s: s[:, :, ::-1],
+    "rows_with_keys": lambda s: jnp.sin(jnp.sin(s)) + s.mT,
+    "keys_while_they_are_split": lambda s: s.reshape(2, 4, T, 4, 4)[..., ::-1].reshape(s.shape),
+}
+
+
+@pytest.mark.parametrize("name", MIXING)
+def test_no_blocks_where_an_op_mixes(name):
+    f = attention(lambda s: jnp.where(jnp.tri(T, dtype=bool), MIXING[name](s), -1e9))
+    (row,) = fusions(f, amp.Policy(dtype="float16", attention="blocks"), *QKV)
+    assert row.kernel is None and "cannot be sliced" in row.reason
+
+
 def test_a_scale_does_not_move_above_a_rounding_to_integers():
     f = lambda q, k: softmax((q @ k.mT).astype("int32").astype("float32") / 4)
     actual = as_planned(amp.autocast(f, dtype="float16"))(*QKV[:2])
