@@ -85,6 +85,9 @@ class _Attention:
     def spellings(self, dtype, constant):
         fill, zero = dtype.type(constant), dtype.type(0)
         floats = lambda mask: jnp.asarray(mask).astype(dtype)
+        ramp = lambda: jnp.arange(self.keys, dtype=dtype)
+        # Half would round its sum with a fill, and the float32 twin would then have another bias.
+        bias = lambda mask: jnp.where(mask, ramp(), zero) if self.draw.half else ramp()
         return dict(
             where=lambda s, m: jnp.where(m, s, fill),
             inverted=lambda s, m: jnp.where(~m, fill, s),
@@ -96,7 +99,7 @@ class _Attention:
                 s
                 + fill * (1 - floats(jnp.abs(2 * m.astype("int32") - 1) - (~m).astype("int32") * 2))
             ),
-            summed=lambda s, m: s + (jnp.where(m, 0.0, fill) + jnp.arange(self.keys, dtype=dtype)),
+            summed=lambda s, m: s + (jnp.where(m, 0.0, fill) + bias(m)),
             mild=lambda s, m: jnp.where(m, s, dtype.type(-3)),
         )
 
