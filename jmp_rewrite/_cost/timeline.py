@@ -111,10 +111,15 @@ def _held_at_the_peak(spans: Mapping[Value, Span]) -> list[Value]:
     return [v for v, (start, end) in spans.items() if start <= peak <= end]
 
 
+@memoized
 def _inlined(graph: Graph) -> Graph:
     builder, inputs = fusion.MergingBuilder(), [Value(v.aval) for v in graph.inputs]
 
     def visit(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
+        if node.name == "scan":  # XLA drops an unread operand, such as a tangent's stand-in.
+            body = _inlined(node.bodies[0])
+            pairs = zip(operands, body.inputs, strict=True)
+            operands = [v if body.readers[inner] else Value(v.aval) for v, inner in pairs]
         if not node.call or node.call.kind is Kind.LOOP or node.name in ("cond", "shard_map"):
             return builder.merge(node, operands)
         if node.call.kind is Kind.CHECKPOINT and node.params.get("differentiated"):

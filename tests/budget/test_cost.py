@@ -129,6 +129,13 @@ def test_a_loop_sums_products_in_one_buffer():
     assert matrices(outer_products, shape(8, 2, N)) == 1
 
 
+def test_a_loop_does_not_hold_what_it_does_not_read():
+    def f(x):
+        return lax.scan(lambda total, row: (total + 1, None), 0.0, jnp.sin(x))[0]
+
+    assert matrices(f, shape(N, N)) == 0
+
+
 def test_a_loop_holds_its_bodys_temporaries_once():
     step = lambda total, x: (total + jnp.tanh(x.T @ x).sum(), None)
     assert matrices(lambda rows: lax.scan(step, 0.0, rows)[0], shape(8, 2, N)) == 1
