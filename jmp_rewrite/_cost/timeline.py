@@ -116,6 +116,8 @@ def _inlined(graph: Graph) -> Graph:
     builder, inputs = fusion.MergingBuilder(), [Value(v.aval) for v in graph.inputs]
 
     def visit(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
+        if node.name == "zeros_with_derivative":  # Only a further derivative reads its operands.
+            return builder.copy(node, [])
         if node.name == "scan":  # XLA drops an unread operand, such as a tangent's stand-in.
             body = _inlined(node.bodies[0])
             pairs = zip(operands, body.inputs, strict=True)

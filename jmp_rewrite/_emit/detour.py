@@ -22,7 +22,7 @@ def zeros(
     fun: _Function, operands: Sequence[Array], wrt: Sequence[int], avals: Sequence[Aval]
 ) -> list[Array]:
     """`avals` are those of `fun`'s results, which are floats."""
-    return _zeros_p.bind(*operands, fun=fun, wrt=tuple(wrt), avals=tuple(avals))
+    return zeros_p.bind(*operands, fun=fun, wrt=tuple(wrt), avals=tuple(avals))
 
 
 def tangent_of(fun: _Function, moving: Sequence[int]) -> _Function:
@@ -72,7 +72,7 @@ def _batch(axis: Any, operands: Any, dims: Any, *, fun: _Function, wrt: Any, ava
     return zeros(run, operands, wrt, batched.out_avals), out_dims
 
 
-_zeros_p = _primitives.define(
+zeros_p = _primitives.define(
     "zeros_with_derivative",
     abstract_eval=lambda *_, avals, **__: list(avals),
     impl=lambda *_, avals, **__: list(map(_compat.zeros, avals)),

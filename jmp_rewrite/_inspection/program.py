@@ -12,6 +12,7 @@ from jmp_rewrite import _boundary, _compat, _switches
 from jmp_rewrite._autocast import Autocast, interceptor
 from jmp_rewrite._backward.tangent_map import tangent_map_p
 from jmp_rewrite._boundary import Traced
+from jmp_rewrite._emit.detour import zeros_p
 from jmp_rewrite._inputs.tracing import TracedCall
 from jmp_rewrite._inspection import fusions
 from jmp_rewrite._inspection.walk import Visit, walk
@@ -139,7 +140,7 @@ def _expanded(graph: Graph) -> Graph:
     def visit(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         if node.primitive in attention.THROUGH_XLA:
             return fusions.expand(builder, node, inputs)
-        if node.primitive is tangent_map_p:
+        if node.primitive in (tangent_map_p, zeros_p):
             return builder.inline(_implementation(node), inputs)
         if node.primitive is half_product_p:
             return _expand_product(builder, node, inputs)

@@ -126,3 +126,9 @@ def test_a_loop_of_symbolic_length_is_exported():
     xs = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 8, 8"), "float32")
     exported = jax.export.export(gradient)(W, xs)
     assert error(exported.call(W, X), jax.grad(LOOPS["scan"])(W, X)) < 0.02
+
+
+def test_reports_see_only_what_runs():
+    gradient = jax.grad(amp.autocast(LOOPS["scan"], dtype="bfloat16"))
+    assert amp.diagnose(gradient)(W, X[:4]).error < 0.02
+    assert not any("zeros" in op.primitive for op in amp.explain(gradient)(W, X).ops)
