@@ -4,13 +4,13 @@ import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from itertools import compress
+from typing import Any
 
 import jax
 
 from jmp_rewrite import _compat
 from jmp_rewrite._budget import loops, pieces, profiles
-from jmp_rewrite._budget.profiles import Profile, Role, Traits
+from jmp_rewrite._budget.profiles import Profile, Role, Traits, ends
 from jmp_rewrite._budget.schedules import (
     END,
     MAX_DEPTH,
@@ -37,44 +37,38 @@ class Solver:
     """Finds the schedules of plans. Pieces that are alike are measured once."""
 
     def __init__(self) -> None:
-        self._profiles: dict[Hashable, Profile] = {}
+        self._measured: dict[Hashable, tuple[Plan, Profile]] = {}
+        self._bodies: dict[Hashable, Profile] = {}
         self._made: dict[Hashable, Plan] = {}
 
     def of_piece(self, piece: Plan, roles: tuple[Role, ...]) -> Profile:
-        if pieces.is_entered(piece.steps[0]):
-            return self._of_call(piece, roles)
-        if (key := (profiles.signature(piece), roles)) not in self._profiles:
-            self._profiles[key] = profiles.profile(piece, roles)
-        (kept,), traits = self._profiles[key]
+        if (call := piece.steps[0].node.call) and pieces.is_entered(piece.steps[0]):
+            return self._of_call(piece, call, roles)
+        if (key := (profiles.signature(piece), roles)) not in self._measured:
+            self._measured[key] = piece, profiles.profile(piece, roles)
+        alike, ((kept,), traits) = self._measured[key]
         named = next((step for step in piece.steps if step.node.holds_products), piece.steps[0])
         bottleneck = Bottleneck(named.node.site, kept.peak)
-        return Profile(
-            [kept._replace(bottleneck=bottleneck, makers=(lambda: piece.steps,))], traits
-        )
+        kept = kept._replace(bottleneck=bottleneck, makers=(lambda: piece.steps,))
+        return Profile([kept], traits.renamed(ends(alike.graph), ends(piece.graph)))
 
-    def _of_call(self, piece: Plan, roles: tuple[Role, ...]) -> Profile:
+    def _of_call(self, piece: Plan, call: Call, roles: tuple[Role, ...]) -> Profile:
         (step,), role_of = piece.steps, dict(zip(piece.graph.inputs, roles, strict=True))
-        node, call, (body,) = step.node, step.node.call, step.bodies
-        assert call is not None
-        operands = [node.inputs[i] for i in call.branches[0].operands]
+        operands = [step.node.inputs[i] for i in call.branches[0].operands]
         given = tuple(role_of.get(v, profiles.CONSTANT) for v in operands)
-        inner = loops.body_roles(call, given) if call.kind is Kind.LOOP else given
-        if (key := (body, inner)) not in self._profiles:
+        (body,), is_a_loop = step.bodies, call.kind is Kind.LOOP
+        inner = loops.body_roles(call, given) if is_a_loop else given
+        if (key := (body, inner)) not in self._bodies:
             solve = lambda: Chain(self, body, inner).solve(only_peak=False)
-            self._profiles[key] = _inside(step, call, solve)
-        schedules, traits = self._profiles[key]
-        body_with = functools.partial(self._body_with, body)
-        if call.kind is Kind.LOOP:
-            schedules, traits = loops.profile(piece, given, self._profiles[key], body_with)
+            self._bodies[key] = _inside(step, solve)
+        found, body_with = self._bodies[key], functools.partial(self._body_with, body)
+        if is_a_loop:
+            schedules, traits = loops.profile(piece, call, given, found, body_with)
         else:
-            schedules = [_on_each(step, call, schedule, body_with) for schedule in schedules]
-        holds = {*compress([*operands, *node.outputs], traits.holds_inputs + traits.holds_outputs)}
-        traits = traits._replace(
-            forward=call.repeats * traits.forward,
-            not_rerun=call.repeats * traits.not_rerun,
-            holds_inputs=tuple(v in holds for v in piece.graph.inputs),
-            holds_outputs=tuple(v in holds for v in piece.graph.outputs),
-        )
+            schedules = [_on_each(step, call, schedule, body_with) for schedule in found.schedules]
+            traits = found.traits.renamed(ends(body.graph), [*operands, *step.node.outputs])
+        forward, not_rerun = call.repeats * traits.forward, call.repeats * traits.not_rerun
+        traits = traits._replace(forward=forward, not_rerun=not_rerun)
         return Profile([_located(schedule, step) for schedule in schedules], traits)
 
     def _body_with(self, body: Plan, schedule: Schedule) -> Plan:
@@ -84,10 +78,11 @@ class Solver:
         return self._made[key]
 
 
-def _inside(step: Step, call: Call, find: Callable[[], Profile]) -> Profile:
+def _inside(step: Step, find: Callable[[], Profile]) -> Profile:
     """A body's collectives can only be traced where its `shard_map` binds their axes."""
     if step.node.name != "shard_map":
         return find()
+    call: Any = step.node.call
     found = []
 
     def body(*blocks: jax.Array) -> list[jax.Array]:
@@ -96,13 +91,11 @@ def _inside(step: Step, call: Call, find: Callable[[], Profile]) -> Profile:
 
     pairs = zip(step.node.inputs, step.operands, strict=True)
     avals = [v.aval_in(format.dtype) if format else v.aval for v, format in pairs]
-    _compat.trace_flat(lambda *operands: call.bind([body], operands), avals)  # type: ignore
+    _compat.trace_flat(lambda *operands: call.bind([body], operands), avals)
     return found[0]
 
 
-def _on_each(
-    step: Step, call: Call, schedule: Schedule, body_with: Callable[[Schedule], Plan]
-) -> Schedule:
+def _on_each(step: Step, call: Call, schedule: Schedule, body_with: loops.BodyWith) -> Schedule:
     """A body's schedule as that of its call. A `shard_map` runs it on each device."""
     maker = lambda: [step._replace(bodies=(body_with(schedule),))]
     saved, peak, seconds = (call.repeats * cost for cost in schedule[:3])
@@ -126,19 +119,17 @@ class Chain:
     def __init__(self, solver: Solver, plan: Plan, roles: Sequence[Role]) -> None:
         self.solver, self.plan, self.role = solver, plan, profiles.roles_in(plan, roles)
         self.pieces = pieces.split(plan)
-        calls = Counter(piece.steps[0].bodies for piece in self.pieces)
-        self.repeated = {
-            piece
-            for piece in self.pieces
-            if (b := piece.steps[0].bodies) and calls[b] >= _MANY_CALLS
-        }
+        calls = Counter(body for step in plan.steps for body in step.bodies[:1])
+        self.repeated = {body for body, count in calls.items() if count >= _MANY_CALLS}
         self.readers: dict[Value, list[int]] = defaultdict(list)
         for i, piece in enumerate(self.pieces):
             for v in piece.graph.inputs:
                 self.readers[v].append(i)
         self.saver: dict[Value, int] = {}
-        self.links = [self._link(i, piece) for i, piece in enumerate(self.pieces)]
-        self.links = self._with_passing_values()
+        links = [self._link(i, piece) for i, piece in enumerate(self.pieces)]
+        # The results that only their maker saves.
+        self.own = {v for link in links for v in link.traits.holds if v not in self.saver}
+        self.links = list(self._with_passing_values(links))
         self._nested = list(map(self._inside_a_checkpoint, range(len(self.links))))
 
     def unlimited_peak(self) -> int:
@@ -149,7 +140,7 @@ class Chain:
         Repeated layers are cut one by one anyway.
         """
         sample, peak = self.pieces[:_SAMPLED_PIECES], _all_kept(self.links).peak
-        if not self.repeated.isdisjoint(sample):
+        if any(map(self._is_repeated, sample)):
             return peak
         read_later = {v for piece in self.pieces[_SAMPLED_PIECES:] for v in piece.graph.inputs}
         steps = [step for piece in sample for step in piece.steps]
@@ -161,18 +152,16 @@ class Chain:
 
     def solve(self, only_peak: bool) -> Profile:
         """From the last piece to the first, so that the best ways to run the rest are known."""
-        links = self.links
+        links, inputs, outputs = self.links, self.plan.graph.inputs, self.plan.graph.outputs
         best = {len(links): END}
         for start in reversed(range(len(links))):
             starts = [(schedule, best[start + 1]) for schedule in links[start].schedules]
             starts += [(schedule, best[end]) for end, schedule in self._checkpoints(start)]
             best[start] = frontier(starts, only_peak)
-        held = self.saver.keys() | self._held_outputs()
         traits = Traits(
             forward=sum(link.traits.forward for link in links),
             not_rerun=links[-1].traits.not_rerun if links else 0,
-            holds_inputs=tuple(v in self.saver for v in self.plan.graph.inputs),
-            holds_outputs=tuple(v in held and v not in self.saver for v in self.plan.graph.outputs),
+            holds=self.own.intersection(outputs) | (self.saver.keys() & inputs),
             repeatable=all(link.traits.repeatable for link in links),
         )
         return Profile([_all_kept(links), *(s for s in best[0].schedules() if s.depth)], traits)
@@ -183,38 +172,32 @@ class Chain:
             for v in piece.graph.inputs
         )
         schedules, traits = self.solver.of_piece(piece, roles)
-        if piece in self.repeated:  # JAX traces the body anew for each schedule that is taken.
+        if self._is_repeated(piece):  # JAX traces the body anew for each schedule that is taken.
             schedules = corners(schedules)
         shared = 0
-        for v, holds in zip(piece.graph.inputs, traits.holds_inputs, strict=True):
-            if v not in self.saver and (holds or len(self.readers[v]) >= _MANY_READERS):
+        for v in piece.graph.inputs:
+            if v not in self.saver and (v in traits.holds or len(self.readers[v]) >= _MANY_READERS):
                 self.saver[v] = i
-                shared += 0 if holds else self._bytes(v)
+                shared += 0 if v in traits.holds else self._bytes(v)
         return Profile([schedule.holding(shared) for schedule in schedules], traits)
 
     def _bytes(self, value: Value) -> int:
         role = self.role[value]
         return pieces.bytes_in(self.plan, value) if role.counted and role.varies else 0
 
-    def _held_outputs(self) -> set[Value]:
-        pairs = zip(self.pieces, self.links, strict=True)
-        return {v for p, m in pairs for v in compress(p.graph.outputs, m.traits.holds_outputs)}
+    def _is_repeated(self, piece: Plan) -> bool:
+        return not self.repeated.isdisjoint(piece.steps[0].bodies)
 
-    def _with_passing_values(self) -> list[Profile]:
+    def _with_passing_values(self, links: Sequence[Profile]) -> Iterator[Profile]:
         """Adds the results that only their maker saves, and the cotangents of skip connections."""
-        alone = self._held_outputs() - self.saver.keys() - set(self.plan.graph.outputs)
-        passing = {v for v in self.plan.graph.inputs if self.readers[v]}
-        links = []
-        for i, (piece, link) in enumerate(zip(self.pieces, self.links, strict=True)):
-            passing.difference_update(v for v in piece.graph.inputs if self.readers[v][-1] == i)
+        alone = self.own.difference(self.plan.graph.outputs)
+        passing = set(self.plan.graph.inputs)
+        for i, (piece, (schedules, traits)) in enumerate(zip(self.pieces, links, strict=True)):
+            passing = {v for v in passing if self._bytes(v) and self._is_read_from(v, i + 1)}
             saved = sum(self._bytes(v) for v in piece.graph.outputs if v in alone)
             skipping = sum(self._bytes(v) for v in passing if self.role[v].moves)
-            links.append(
-                link._replace(schedules=[c.holding(saved, skipping) for c in link.schedules])
-            )
-            passing.update(v for v in piece.graph.outputs if self.readers[v])
-            passing = {v for v in passing if self._bytes(v)}
-        return links
+            yield Profile([schedule.holding(saved, skipping) for schedule in schedules], traits)
+            passing.update(piece.graph.outputs)
 
     def _checkpoints(self, start: int) -> Iterator[tuple[int, Schedule]]:
         """The ways to recompute some pieces from `start` on as one, each with where it ends.
@@ -233,7 +216,7 @@ class Chain:
             seen.update(piece.graph.inputs, piece.graph.outputs)
             # What it makes, and saves for later pieces too, must outlast it.
             outlasting.update(v for v in piece.graph.outputs if v in self.saver)
-            outlasting = {v for v in outlasting if end <= self.readers[v][-1]}
+            outlasting = {v for v in outlasting if self._is_read_from(v, end)}
             saved = operand_bytes + sum(self._bytes(v) for v in outlasting if self.saver[v] < end)
             kept, forward = kept.then(link.schedules[0]), forward + link.traits.forward
             peaking_least, saving_least = self._nested[end - 1]
@@ -244,11 +227,9 @@ class Chain:
 
     def _inside_a_checkpoint(self, i: int) -> tuple[Schedule, Schedule]:
         """A piece's schedule for when it is the last in one, and for when it is not."""
-        link = self.links[i]
+        piece, link = self.pieces[i], self.links[i]
         shallow = [schedule for schedule in link.schedules if schedule.depth < MAX_DEPTH]
-        operand_bytes = sum(
-            self._bytes(v) for v in self.pieces[i].graph.inputs if self._is_new(v, i)
-        )
+        operand_bytes = sum(self._bytes(v) for v in piece.graph.inputs if self._is_new(v, i))
         alone = self._recomputed(i, i + 1, link.schedules[0], operand_bytes, link.traits.forward)
         return (
             min(shallow, key=lambda schedule: schedule.peak),
@@ -259,13 +240,16 @@ class Chain:
         """Whether no piece before `start` saves it."""
         return self.saver.get(value, start) >= start
 
+    def _is_read_from(self, value: Value, start: int) -> bool:
+        """Whether that piece or a later one reads it."""
+        return max(self.readers[value], default=-1) >= start
+
     def _recomputed(
         self, start: int, end: int, inner: Schedule, saved: int, forward: float
     ) -> Schedule:
         def make() -> list[Step]:
-            made = {v for piece in self.pieces[start:end] for v in piece.graph.outputs}
-            wanted = {v for v in made if max(self.readers[v], default=end) >= end}
-            wanted |= made.intersection(self.plan.graph.outputs)
+            made = (v for piece in self.pieces[start:end] for v in piece.graph.outputs)
+            wanted = {*self.plan.graph.outputs, *(v for v in made if self._is_read_from(v, end))}
             return [pieces.checkpoint(pieces.piece_of(self.plan, inner.steps(), wanted))]
 
         peak = max(inner.peak, saved)

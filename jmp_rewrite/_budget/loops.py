@@ -4,12 +4,11 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from itertools import compress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from jmp_rewrite._budget import pieces, profiles
 from jmp_rewrite._budget.profiles import Profile, Role
@@ -18,6 +17,7 @@ from jmp_rewrite._compat import Call, NewBody
 from jmp_rewrite._cost.roofline import seconds_to_move
 from jmp_rewrite._plan.plan import Plan, Step
 
+BodyWith = Callable[[Schedule], Plan]
 _MOST_SPLITS = 16
 _GROUPS = (0.5, 0.7, 1, 1.4, 2)  # The sizes to try, as multiples of the length's square root.
 
@@ -42,21 +42,18 @@ def body_roles(call: Call, operands: Sequence[Role]) -> tuple[Role, ...]:
 
 
 def profile(
-    plan: Plan, operands: Sequence[Role], body: Profile, body_with: Callable[[Schedule], Plan]
+    plan: Plan, call: Call, roles: Sequence[Role], body: Profile, body_with: BodyWith
 ) -> Profile:
     """Of a plan that is one `scan`, from that of its body."""
     (step,), (bodies, traits) = plan.steps, body
-    node, call = step.node, _call_of(step)
-    length, stacked = call.repeats, len(call.summed) + len(call.carried)
+    node, length, stacked = step.node, call.repeats, len(call.summed) + len(call.carried)
     sizes = [pieces.bytes_in(plan, v) for v in node.inputs]
-    counted = [
-        size * role.counted * role.varies for size, role in zip(sizes, operands, strict=True)
-    ]
+    counted = [size * r.counted * r.varies for size, r in zip(sizes, roles, strict=True)]
     held = sum(size for i, size in enumerate(counted) if i not in call.carried)
     state = sum(sizes[i] for i in call.carried)
     results = sum(pieces.bytes_in(plan, v) for v in node.outputs[len(call.carried) :])
     sliced = sum(sizes[stacked:]) // max(length, 1)
-    outputs = compress(step.bodies[0].graph.outputs, traits.holds_outputs)
+    outputs = traits.holds - set(step.bodies[0].graph.inputs)
     own_results = sum(pieces.bytes_in(step.bodies[0], v) for v in outputs)
 
     def cost(run: _Run) -> Schedule:
@@ -78,18 +75,15 @@ def profile(
 
     def in_runs(runs: Sequence[_Run]) -> Schedule:
         total = functools.reduce(Schedule.then, map(cost, runs)).holding(held, 2 * held + results)
-        return total._replace(makers=(lambda: [_with_runs(step, runs, body_with)],))
+        return total._replace(makers=(lambda: [_with_runs(step, call, runs, body_with)],))
 
     plain = in_runs([_Run(length, bodies[0])])
     found = [plain, *map(in_runs, _splits(length, bodies, traits.repeatable))]
     best = frontier([(schedule, END) for schedule in found], only_peak=False)
     # Each iteration's results are needed, and what it saves is stacked apart from them.
-    own_traits = traits._replace(
-        not_rerun=0,
-        holds_inputs=tuple(i not in call.carried for i in range(len(node.inputs))),
-        holds_outputs=(False,) * len(node.outputs),
-    )
-    return Profile([plain, *(s for s in best.schedules() if s.depth)], own_traits)
+    holds = {v for i, v in enumerate(node.inputs) if i not in call.carried}
+    traits = traits._replace(not_rerun=0, holds=holds)
+    return Profile([plain, *(s for s in best.schedules() if s.depth)], traits)
 
 
 def _splits(length: int, bodies: Sequence[Schedule], repeatable: bool) -> list[list[_Run]]:
@@ -112,16 +106,11 @@ def _splits(length: int, bodies: Sequence[Schedule], repeatable: bool) -> list[l
     return found
 
 
-def _call_of(step: Step) -> Call:
-    assert step.node.call is not None
-    return step.node.call
-
-
-def _with_runs(step: Step, runs: Sequence[_Run], body_with: Callable[[Schedule], Plan]) -> Step:
-    bodies, call = tuple(body_with(run.body) for run in runs), _call_of(step)
+def _with_runs(step: Step, call: Call, runs: Sequence[_Run], body_with: BodyWith) -> Step:
+    bodies = tuple(body_with(run.body) for run in runs)
     if len(runs) > 1 or runs[0].group:
         shape = [(run.length, run.group) for run in runs]
-        bind = functools.partial(_bind, call, step.node.params, shape)
+        bind = functools.partial(_bind, call, step.node.params["reverse"], shape)
         call = call._replace(branches=[*call.branches] * len(runs), bind=bind)
     node = dataclasses.replace(step.node, call=call, bodies=[body.graph for body in bodies])
     return step._replace(node=node, bodies=bodies)
@@ -129,33 +118,27 @@ def _with_runs(step: Step, runs: Sequence[_Run], body_with: Callable[[Schedule],
 
 def _bind(
     call: Call,
-    params: Any,
+    reverse: bool,
     runs: Sequence[tuple[int, int]],
     bodies: Sequence[NewBody],
-    operands: Sequence[Any],
-) -> list[Any]:
-    start, end = len(call.summed), len(call.summed) + len(call.carried)
-    constants, state, stacks = operands[:start], list(operands[start:end]), operands[end:]
-    reverse, unroll = params["reverse"], params["unroll"]
+    operands: Sequence[Array],
+) -> list[Array]:
+    shared, carried = len(call.summed), len(call.carried)
+    state, stacks = operands[shared:][:carried], operands[shared:][carried:]
     in_order = slice(None, None, -1 if reverse else 1)
     lengths = [length for length, _ in runs][in_order]
     parts = [lax.split(x, lengths)[in_order] if len(runs) > 1 else [x] for x in stacks]
 
-    def loop(body: NewBody, length: int, state: list[Any], inputs: list[Any]) -> Any:
-        def step(state: list[Any], inputs: list[Any]) -> tuple[list[Any], list[Any]]:
-            outputs = body(*constants, *state, *inputs)
-            return outputs[: len(state)], outputs[len(state) :]
-
-        return lax.scan(step, state, inputs, length, reverse, min(unroll, length))
+    def loop(body: NewBody, length: int, *operands: Array) -> list[Array]:
+        assert call.bind_with_length is not None
+        return call.bind_with_length(length, [body], operands)
 
     results = []
     for body, (length, group), *inputs in zip(bodies, runs, *parts, strict=True):
         if group:
-            inputs = [x.reshape(length // group, group, *x.shape[1:]) for x in inputs]
-            inner = jax.checkpoint(functools.partial(loop, body, group))
-            state, outputs = lax.scan(inner, state, inputs, length // group, reverse)
-            outputs = [y.reshape(length, *y.shape[2:]) for y in outputs]
-        else:
-            state, outputs = loop(body, length, state, inputs)
-        results.append(outputs)
+            body, length = jax.checkpoint(functools.partial(loop, body, group)), length // group
+            inputs = [x.reshape(length, group, *x.shape[1:]) for x in inputs]
+        outputs = loop(body, length, *operands[:shared], *state, *inputs)
+        state, stacked = outputs[:carried], outputs[carried:]
+        results.append([lax.collapse(y, 0, 2) if group else y for y in stacked])
     return [*state, *(jnp.concatenate(ys[in_order]) for ys in zip(*results, strict=True))]

@@ -1,6 +1,6 @@
 """What the gradient of one piece costs, read off the derivative that JAX really makes of it."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Sequence, Set
 from itertools import compress
 from typing import NamedTuple
 
@@ -37,15 +37,21 @@ class Traits(NamedTuple):
 
     forward: float  # The seconds of its forward pass.
     not_rerun: float  # The part of those that only makes results, which a checkpoint skips.
-    holds_inputs: tuple[bool, ...]  # For the backward pass, if nothing is recomputed.
-    holds_outputs: tuple[bool, ...]
+    holds: Set[Value]  # The inputs and outputs that its backward pass reads, if all is kept.
     repeatable: bool
+
+    def renamed(self, old: Sequence[Value], new: Sequence[Value]) -> "Traits":
+        return self._replace(holds={v for o, v in zip(old, new, strict=True) if o in self.holds})
 
 
 class Profile(NamedTuple):
     # The first recomputes nothing. They leave out the outputs, which their readers may save too.
     schedules: Sequence[Schedule]
     traits: Traits
+
+
+def ends(graph: Graph) -> list[Value]:
+    return [*graph.inputs, *graph.outputs]
 
 
 def gpu_of(plan: Plan) -> Gpu:
@@ -145,7 +151,7 @@ def _gradient(plan: Plan, moving: Sequence[bool]) -> Graph:
 def _measured(plan: Plan, roles: Sequence[Role], gradient: Graph) -> Profile:
     line = timeline(gradient, gpu_of(plan))
     graph, spans, results = line.graph, dict(line.spans), len(plan.graph.outputs)
-    inputs, cotangents = graph.inputs[: len(roles)], graph.inputs[len(roles) : -1]
+    inputs, cotangents = [*graph.inputs[: len(roles)]], [*graph.inputs[len(roles) : -1]]
     turn = graph.nodes.index(graph.outputs[0].node)
     outputs = list(map(buffer_of, graph.outputs[1 : 1 + results]))
     gradients = list(map(buffer_of, graph.outputs[1 + results :]))
@@ -155,10 +161,10 @@ def _measured(plan: Plan, roles: Sequence[Role], gradient: Graph) -> Profile:
     held = {v for v, span in spans.items() if span.start < turn < span.end}
     spans.update({v: Span(spans[v].start, len(graph.nodes)) for v in gradients if v in spans})
     role_of = roles_in(plan, roles)
-    ends = (role_of.get(v, CONSTANT) for v in (*plan.graph.inputs, *plan.graph.outputs))
-    for role, v, derivative in zip(
-        ends, [*inputs, *outputs], [*gradients, *cotangents], strict=True
+    for end, v, derivative in zip(
+        ends(plan.graph), inputs + outputs, gradients + cotangents, strict=True
     ):
+        role = role_of.get(end, CONSTANT)
         if not role.counted:
             spans.pop(v, None)
         if not (role.counted and role.moves):  # A weight's gradient is no activation either.
@@ -170,11 +176,11 @@ def _measured(plan: Plan, roles: Sequence[Role], gradient: Graph) -> Profile:
 
     forward = dict(zip(graph.nodes[:turn], line.seconds, strict=False))
     again = set(needed_for(held))
+    holds = [v in held for v in inputs] + [v in held and v not in inputs for v in outputs]
     traits = Traits(
         forward=sum(forward.values()),
         not_rerun=sum(seconds for node, seconds in forward.items() if node not in again),
-        holds_inputs=tuple(v in held for v in inputs),
-        holds_outputs=tuple(v in held and v not in inputs for v in outputs),
+        holds=set(compress(ends(plan.graph), holds)),
         repeatable=all(map(pieces.is_repeatable, graph.nodes)),
     )
     kept = Schedule(sum(v.bytes for v in own), peak_bytes(spans), sum(line.seconds))

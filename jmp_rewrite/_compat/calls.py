@@ -57,6 +57,7 @@ class Call(NamedTuple):
     # The same call with other operands, given how many are shared, carried and scanned. Every body
     # takes them all, in that order. `None` if its operands are fixed, as by shardings or by a rule.
     resized: Callable[[int, int, int], "Call"] | None = None
+    bind_with_length: Callable[..., list[Any]] | None = None  # A `scan`'s `bind`, for any length.
 
     @property
     def jax_function(self) -> str | None:
@@ -188,7 +189,7 @@ def _scan_of(eqn: JaxprEqn, shared: int, carried: int, scanned: int) -> Call:
     length, reverse, unroll = (eqn.params[name] for name in ("length", "reverse", "unroll"))
     end = shared + carried
 
-    def bind(bodies: Sequence[NewBody], operands: Sequence[Any]) -> list[Any]:
+    def bind(length: int, bodies: Sequence[NewBody], operands: Sequence[Any]) -> list[Any]:
         def step(state: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
             outputs = bodies[0](*operands[:shared], *state, *slices)
             return outputs[:carried], outputs[carried:]
@@ -201,11 +202,12 @@ def _scan_of(eqn: JaxprEqn, shared: int, carried: int, scanned: int) -> Call:
     return Call(
         Kind.LOOP,
         [Branch(eqn.params["jaxpr"], range(end + scanned))],
-        bind,
+        functools.partial(bind, length),
         carried=range(shared, end),
         summed=range(shared),
         repeats=length,
         resized=functools.partial(_scan_of, eqn),
+        bind_with_length=bind,
     )
 
 

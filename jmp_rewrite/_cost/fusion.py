@@ -99,24 +99,23 @@ def added_by(graph: Graph, value: Value) -> Node | None:
     return reader if reader and reader.name in ("add", "add_any") else None
 
 
-def stages(nodes: Sequence[Node]) -> Mapping[Value, int]:
-    """How many stages must end before each value exists."""
-    stage: dict[Value, int] = defaultdict(int)
+def _stages(nodes: Sequence[Node]) -> Mapping[Node, int]:
+    """How many stages must end before each node can run."""
+    stage: dict[Node, int] = {}
+    made_in: dict[Value, int] = {}
     for node in nodes:
-        ready = max([stage[v] for v in node.inputs], default=0)
+        stage[node] = max([made_in.get(v, 0) for v in node.inputs], default=0)
         ends_a_stage = reduces_across_rows(node) or reads_from_memory(node)
-        stage.update(dict.fromkeys(node.outputs, ready + ends_a_stage))
+        made_in.update(dict.fromkeys(node.outputs, stage[node] + ends_a_stage))
     return stage
 
 
 def waiting(nodes: Sequence[Node]) -> set[Value]:
     """The values that are read in several stages, as a stream is, and wait in memory between."""
-    stage = stages(nodes)
     read_in: dict[Value, set[int]] = defaultdict(set)
-    for node in nodes:
-        ready = max([stage[v] for v in node.inputs], default=0)
+    for node, stage in _stages(nodes).items():
         for v in node.inputs:
-            read_in[v.node.inputs[0] if v.node and v.node.widens else v].add(ready)
+            read_in[v.node.inputs[0] if v.node and v.node.widens else v].add(stage)
     return {v for v, found in read_in.items() if len(found) > 1}
 
 
@@ -126,7 +125,7 @@ def stored(graph: Graph) -> set[Value]:
     They are its outputs, what library calls read, what kernels that do not fuse write, the terms of
     small sums, and what several stages read, unless each can make it again from no more bytes.
     """
-    stage, leaves = stages(graph.nodes), _leaves(graph)
+    stage, leaves = _stages(graph.nodes), _leaves(graph)
     found = set(map(buffer_of, graph.outputs))
     read_in: dict[Value, set[int]] = defaultdict(set)
     for node in reversed(graph.nodes):
@@ -143,8 +142,7 @@ def stored(graph: Graph) -> set[Value]:
             waits = len(read_in[v]) > 1 and leaves[v] == {v}
             if waits or (not fuses(node) and graph.readers[v]):
                 found.add(v)
-            ready = max([stage[operand] for operand in node.inputs], default=0)
-            needed_in |= {ready} if v in found else read_in[v]
+            needed_in |= {stage[node]} if v in found else read_in[v]
         for v in node.inputs:
             read_in[v] |= needed_in
     return found
