@@ -62,6 +62,11 @@ class Rounding:
         return self.visit.node.name == "saturating_cast" or self.is_float8
 
     @property
+    def can_be_kept(self) -> bool:
+        """A policy names ops. What is rounded for a loop is seen again by the products inside."""
+        return self.visit.site.op not in ("scan", "while")
+
+    @property
     def is_float8(self) -> bool:
         return self.dtype.itemsize == 1
 

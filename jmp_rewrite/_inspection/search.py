@@ -18,7 +18,7 @@ _LARGEST_ERROR = 1e100  # Stands for one that is not finite, so that it can be s
 
 
 def paths_of(ranges: Iterable[Range]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(r.rounding.visit.path for r in ranges))
+    return tuple(dict.fromkeys(r.rounding.visit.path for r in ranges if r.rounding.can_be_kept))
 
 
 def keep_out_of_range(trial: Trial, is_at_risk: Callable[[Range], bool], target: float) -> Trial:

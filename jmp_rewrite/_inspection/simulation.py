@@ -20,7 +20,7 @@ class Simulation:
     ) -> None:
         """With `only_float8`, the other roundings are always on."""
         self._batches, self._runs = batches, [Probed(program, self._probe) for program in programs]
-        roundings = [rounding for run in self._runs for rounding in run.roundings]
+        roundings = [r for run in self._runs for r in run.roundings if r.can_be_kept]
         self._always_on = {r for r in roundings if only_float8 and not r.is_float8}
         self.first_at: dict[str, Rounding] = {}  # For each path that can be switched.
         for rounding in (r for r in roundings if r not in self._always_on):

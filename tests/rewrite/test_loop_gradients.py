@@ -132,3 +132,11 @@ def test_reports_see_only_what_runs():
     gradient = jax.grad(amp.autocast(LOOPS["scan"], dtype="bfloat16"))
     assert amp.diagnose(gradient)(W, X[:4]).error < 0.02
     assert not any("zeros" in op.primitive for op in amp.explain(gradient)(W, X).ops)
+
+
+def test_a_weight_that_is_rounded_before_a_loop_is_blamed_on_its_product():
+    def centred(w, x):
+        return layer(w, x - x.mean(-1, keepdims=True)) + layer(W, x)
+
+    gradient = jax.grad(amp.autocast(looped(centred), dtype="bfloat16"))
+    assert amp.diagnose(gradient)(W + 30, X[:4]).keep_float32 == ("/dot_general:0",)
