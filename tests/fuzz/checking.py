@@ -71,7 +71,8 @@ def _derivative(name, fun):
         return out, *pull_back(jnp.zeros_like(out) + weights)
 
     def pushed_forward(floats, data):
-        return jax.jvp(lambda *x: fun(x, data), floats, tuple(map(jnp.cos, floats)))
+        tangents = tuple(jnp.round(jnp.cos(x) * 32) / 32 for x in floats)  # Half holds these too.
+        return jax.jvp(lambda *x: fun(x, data), floats, tangents)
 
     def second(floats, data):
         penalty = lambda x: jnp.sum(jnp.sin(pulled_back(x, data)[1]))
