@@ -7,7 +7,7 @@ import enum
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 from jax._src import sharding_impls
@@ -26,6 +26,7 @@ class Kind(enum.Enum):
     CUSTOM_VJP = enum.auto()
 
 
+@runtime_checkable
 class NewBody(Protocol):
     """What takes the place of a body."""
 
@@ -182,7 +183,16 @@ def _scan(eqn: JaxprEqn) -> Call:
         consts, carry, _ = map(len, eqn.params["ft_in"].unpack())
     else:
         consts, carry = eqn.params["num_consts"], eqn.params["num_carry"]
-    return _scan_of(eqn, consts, carry, len(eqn.invars) - consts - carry)
+    call = _scan_of(eqn, consts, carry, len(eqn.invars) - consts - carry)
+    as_traced = _one_body(Kind.LOOP, "jaxpr", eqn)
+
+    def bind(bodies: Sequence[NewBody], operands: Sequence[Any]) -> list[Any]:
+        # A body that keeps its trace is not compiled again in each eager call.
+        chosen = as_traced if isinstance(bodies[0], NewBody) else call
+        assert chosen.bind is not None
+        return chosen.bind(bodies, operands)
+
+    return call._replace(bind=bind)
 
 
 def _scan_of(eqn: JaxprEqn, shared: int, carried: int, scanned: int) -> Call:
