@@ -13,11 +13,15 @@ _MAX_CHAIN = 24  # Ops between a softmax and either product.
 _Passes = Callable[[Node, Value], bool]  # Whether a chain goes through this operand of the node.
 
 
+def is_unexamined(node: Node) -> bool:
+    return node.name == "softmax" and node.params["role"] is SoftmaxRole.UNEXAMINED
+
+
 def unexamined_softmaxes(graph: Graph) -> Iterator[Node]:
     """Each is a softmax node, or the division of one whose parts are read elsewhere."""
     for node in graph.nodes:
-        is_new = node.name == "softmax" and node.params["role"] is SoftmaxRole.UNEXAMINED
-        if (is_new or activations.ends_a_shared_softmax(graph, node)) and node.inputs[0].shape:
+        is_new = is_unexamined(node) or activations.ends_a_shared_softmax(graph, node)
+        if is_new and node.inputs[0].shape:
             yield node
 
 

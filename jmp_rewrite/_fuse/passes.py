@@ -1,5 +1,6 @@
 """The order of the passes, and which calls are inlined so that a match can cross them."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -9,8 +10,17 @@ from jmp_rewrite._fuse import activations, adapters, chains, dropout, routes, sc
 from jmp_rewrite._fuse.masks import Known, Masks
 from jmp_rewrite._fuse.options import Options
 from jmp_rewrite._ir import build
-from jmp_rewrite._ir.graph import Builder, Graph, Node, Value, memoized, pruned, replacing
-from jmp_rewrite._ir.outcomes import Route
+from jmp_rewrite._ir.graph import (
+    Builder,
+    Graph,
+    Node,
+    Value,
+    memoized,
+    pruned,
+    replacing,
+    with_fields,
+)
+from jmp_rewrite._ir.outcomes import Route, SoftmaxRole
 
 _MAX_CALLS_CROSSED = 6
 
@@ -76,7 +86,28 @@ def _across_calls(
         gained = _count_rewritten(opened) > _count_rewritten(inlined)
         if gained or (not drops_a_checkpoint and len(opened.fusions()) > len(inlined.fusions())):
             best = opened
-    return best
+    return best if best is opened else _with_roles_of(best, opened)
+
+
+def _with_roles_of(graph: Graph, opened: Graph) -> Graph:
+    """An attention that a checkpoint cuts in two, and that no route takes, keeps float32 scores.
+
+    `opened` is the same code with that checkpoint inlined. A traceback tells which softmax it is:
+    its own, or its call's if the checkpoint is around one of JAX's functions.
+    """
+    found = {node.site.traceback for node in opened.walk() if node.weighs_values and node.site}
+
+    @functools.cache
+    def marked(body: Graph, is_in_one: bool) -> Graph:
+        def changes(node: Node) -> dict[str, Any]:
+            is_one = is_in_one or bool(node.site and node.site.traceback in found)
+            if is_one and chains.is_unexamined(node):
+                return dict(params=activations.with_role(node, SoftmaxRole.ATTENTION).params)
+            return dict(bodies=[marked(inner, is_one) for inner in node.bodies])
+
+        return with_fields(body, changes) if any(map(chains.is_unexamined, body.walk())) else body
+
+    return marked(graph, False) if found else graph
 
 
 def _count_rewritten(graph: Graph) -> int:

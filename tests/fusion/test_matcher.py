@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from attention_cases import fusions
-from helpers import TOLERANCE, as_planned, error, normal
+from helpers import TOLERANCE, as_planned, equations, error, normal
 from jax import lax
 
 import jmp_rewrite as amp
@@ -207,3 +207,18 @@ def test_attention_that_was_differentiated_inside_has_a_row():
     step = jax.grad(lambda *x: attention()(*x).std())
     (row,) = fusions(step, amp.Policy(dtype="float16"), *QKV)
     assert (row.kind, row.kernel) == ("attention", None) and "jax.grad(autocast(f))" in row.reason
+
+
+@pytest.mark.parametrize("cut", ["the softmax", "the first product", "the second product"])
+def test_a_checkpoint_that_stays_in_an_attention_leaves_its_scores_float32(cut):
+    mask = jnp.where(jnp.arange(T)[:, None] > jnp.arange(T), 0, -1e4)  # Row 0 sees no key.
+    parts = {
+        "the first product": lambda q, k: q @ k.mT / 4 + mask,
+        "the softmax": softmax,
+        "the second product": jnp.matmul,
+    }
+    scores, weigh, average = (parts | {cut: jax.checkpoint(parts[cut])}).values()
+    f = lambda q, k, v: average(weigh(scores(q, k)), v)
+    half = amp.autocast(f, dtype="bfloat16")
+    assert "remat2" in {eqn.primitive.name for eqn in equations(half, *QKV)}
+    assert error(as_planned(half)(*QKV), f(*QKV)) < 0.01
