@@ -62,6 +62,7 @@ def test_a_wrong_rewrite_is_noticed(monkeypatch, route):
 ONCE_FAILED = {
     "a second derivative of one head, on the oldest CPU compiler": 5802,
     "a bias summed with a mask, in rows that see no key": 6824,
+    "-inf is added by one mask and selected by another, and a row sees no key": 1200565,
 }
 
 

@@ -31,7 +31,9 @@ class RowGuard(NamedTuple):
             return guard
         if all(mask.fill == masks[0].fill and not mask.step.additive for mask in masks):
             return guard._replace(even_up_to=math.inf)
-        if averages_sums and formula.cap is None and (len(masks) == 1 or guard.gives_nan):
+        # A gradient passes through a sum to every key, and through a selection to none.
+        are_alike = len(masks) == 1 or (guard.gives_nan and all(m.step.additive for m in masks))
+        if averages_sums and formula.cap is None and are_alike:
             return guard._replace(even_up_to=min(mask.swallows for mask in masks))
         return guard
 
