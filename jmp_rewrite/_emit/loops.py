@@ -12,18 +12,15 @@ from itertools import compress
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jmp_rewrite import _compat
 from jmp_rewrite._emit import detour
-from jmp_rewrite._ir.graph import (
-    FLOAT32,
-    Node,
-    dependents,
-    memoized,
-)
+from jmp_rewrite._ir.graph import FLOAT32, Builder, Graph, Node, Site, Value, dependents, memoized
 from jmp_rewrite._ir.interpreter import Runnable
+from jmp_rewrite._ir.reasons import Note, Reason
 from jmp_rewrite._kernels.casts import cast
 from jmp_rewrite._plan.plan import Plan, Step
 
@@ -62,33 +59,39 @@ def bind(node: Node, bodies: Sequence[Runnable], operands: Sequence[Array]) -> l
     assert call is not None and call.bind is not None
     loop: Callable[..., list[Array]] = call.bind  # That of a loop takes any functions as bodies.
     shared = [i for i in call.summed if node.inputs[i].is_float32]
+    dtypes = [v.dtype for v in bodies[0].graph.inputs]
     floats = [n for n, v in enumerate(node.outputs) if v.is_inexact]
 
-    def widened(chosen: Sequence[int], read: _Read, *operands: Array) -> list[Array]:
+    def rounded(i: int, x: Array) -> Array:
+        return _rounded(x, dtypes[i], node.site, i) if i in shared and x.dtype != dtypes[i] else x
+
+    def run(chosen: Sequence[int], read: _Read, *operands: Array) -> list[Array]:
         """The loop on these operands in float32. `read` makes of each what the body takes."""
 
         def step(body: Runnable, *inputs: Array) -> list[Array]:
             return body(*(read(i, inputs) if i in chosen else x for i, x in enumerate(inputs)))
 
-        wide = [cast(x, FLOAT32) if i in chosen else x for i, x in enumerate(operands)]
-        return loop([functools.partial(step, body) for body in bodies], wide)
+        given = [
+            x.astype(FLOAT32) if i in chosen else rounded(i, x) for i, x in enumerate(operands)
+        ]
+        return loop([functools.partial(step, body) for body in bodies], given)
 
     def exact(*operands: Array) -> list[Array]:
         def rounded_anew(i: int, inputs: Sequence[Array]) -> Array:
             varying = [x for n, x in enumerate(inputs) if n not in call.summed]
-            return cast(_after(inputs[i], varying), operands[i].dtype)
+            return cast(_after(inputs[i], varying), dtypes[i])
 
-        results = widened(shared, rounded_anew, *operands)
+        results = run(shared, rounded_anew, *operands)
         return [results[n] for n in floats]
 
     def jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[list[Array], list[Any]]:
         moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
-        trained = [i for i in shared if i in moving and primals[i].dtype != FLOAT32]
+        trained = [i for i in shared if i in moving and dtypes[i] != FLOAT32]
 
         def first_order(*operands: Array) -> list[Array]:
-            values = {i: lax.stop_gradient(operands[i]) for i in trained}
+            values = {i: rounded(i, lax.stop_gradient(operands[i])) for i in trained}
             read = lambda i, inputs: _with_tangent_of(values[i], inputs[i])
-            return widened(trained, read, *operands)
+            return run(trained, read, *operands)
 
         fixed = [lax.stop_gradient(x) if i in shared else x for i, x in enumerate(primals)]
         results, out_tangents = _compat.jvp_of_nonzeros(first_order, fixed, tangents)
@@ -103,7 +106,17 @@ def bind(node: Node, bodies: Sequence[Runnable], operands: Sequence[Array]) -> l
                 out_tangents[n] += zero_tangent
         return results, out_tangents
 
-    return _compat.with_jvp(lambda *operands: loop(bodies, operands), jvp)(*operands)
+    def autocast(*operands: Array) -> list[Array]:
+        return loop(bodies, [rounded(i, x) for i, x in enumerate(operands)])
+
+    return _compat.with_jvp(autocast, jvp)(*operands)
+
+
+def _rounded(x: Array, dtype: np.dtype, site: Site | None, operand: int) -> Array:
+    """As a node, so that reports know the cast for the rewrite's."""
+    builder, given = Builder(), Value(jax.typeof(x))
+    half = builder.cast(given, dtype, site, Note(Reason.CALL, added=True, operand=operand))
+    return Runnable(Graph([given], builder.nodes, [half]))(x)[0]
 
 
 def _after(x: Array, others: Sequence[Array]) -> Array:

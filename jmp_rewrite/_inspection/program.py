@@ -140,8 +140,11 @@ def _expanded(graph: Graph) -> Graph:
     def visit(builder: Builder, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         if node.primitive in attention.THROUGH_XLA:
             return fusions.expand(builder, node, inputs)
-        if node.primitive in (tangent_map_p, zeros_p):
+        if node.primitive is tangent_map_p:
             return builder.inline(_implementation(node), inputs)
+        if node.primitive is zeros_p:
+            at_its_site = functools.partial(builder.copy, site=node.site, note=node.note)
+            return builder.inline(_implementation(node), inputs, at_its_site)
         if node.primitive is half_product_p:
             return _expand_product(builder, node, inputs)
         return builder.copy(node, inputs, bodies=list(map(_expanded, node.bodies)))

@@ -288,7 +288,10 @@ class _Planner:
             for i in range(len(call.carried), len(node.outputs))
         )
         context = contexts[0] if call.kind in (Kind.CUSTOM_JVP, Kind.CUSTOM_VJP) else None
-        step = Step(node, note, operands, results, bodies=bodies, context=context)
+        given = tuple(
+            None if self._is_rounded_inside(node, i) else f for i, f in enumerate(operands)
+        )
+        step = Step(node, note, given, results, bodies=bodies, context=context)
         return step if node.kept else self._with_stores(step, denied=False)
 
     def _passed(self, node: Node, i: int) -> Format | None:
@@ -304,6 +307,12 @@ class _Planner:
         if use.is_storable and (use.readers.product or self._is_a_small_table(node, i)):
             return self.half  # Cast once, before the loop.
         return None if i in call.carried else self.formats.get(value)
+
+    def _is_rounded_inside(self, node: Node, i: int) -> bool:
+        """A loop's rule rounds a float32 weight itself, and so returns its gradient unrounded."""
+        value, is_summed = node.inputs[i], bool(node.call and i in node.call.summed)
+        is_a_weight = not self._is_half(value) and value not in uses.expanded(self.analysis.graph)
+        return is_summed and is_a_weight and self.rules.gives_a_rule_to(node)
 
     def _is_a_small_table(self, loop: Node, i: int) -> bool:
         """A loop holds in half what `cast_inputs` would, unless that copy would be its largest."""

@@ -302,12 +302,12 @@ def _through_call(
 
 
 def _may_enter_in_half(analysis: Analysis, call: Node, operand: int) -> bool:
-    """Its gradient is then rounded after the sum, and a trained weight's may not fit float16."""
+    """Each iteration's gradient is then half, and a trained weight's may not fit float16."""
     rules = analysis.rules
-    fits = not rules.has_narrow_range or call.inputs[operand] in _expansions(analysis.graph)
+    fits = not rules.has_narrow_range or call.inputs[operand] in expanded(analysis.graph)
     return fits and rules.gives_a_rule_to(call)
 
 
 @memoized
-def _expansions(graph: Graph) -> set[Value]:
+def expanded(graph: Graph) -> set[Value]:
     return expansions.find(graph.nodes)

@@ -131,7 +131,9 @@ def test_a_loop_of_symbolic_length_is_exported():
 def test_reports_see_only_what_runs():
     gradient = jax.grad(amp.autocast(LOOPS["scan"], dtype="bfloat16"))
     assert amp.diagnose(gradient)(W, X[:4]).error < 0.02
-    assert not any("zeros" in op.primitive for op in amp.explain(gradient)(W, X).ops)
+    report = amp.explain(gradient)(W, X)
+    assert not any("zeros" in op.primitive for op in report.ops)
+    assert not any(row.dtype == "float32" and row.bytes == W.nbytes for row in report.saved)
 
 
 def test_a_weight_that_is_rounded_before_a_loop_is_blamed_on_its_product():
