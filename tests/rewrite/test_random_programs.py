@@ -142,9 +142,9 @@ def check(name, program, dtype, half):
     jaxpr = step.trace(*ARGS).jaxpr
     check_jaxpr(jaxpr.jaxpr)
     assert jaxpr.out_avals == reference.trace(*ARGS).jaxpr.out_avals
-    # Some programs are a linear recurrence or a matrix's power, which stay float32.
+    # A linear recurrence, a matrix's power and a difference of like terms stay float32.
     reasons = [op.reason for op in amp.explain(f, dtype=dtype)(*ARGS).ops]
-    if not any(re.search("recurrence|power of", reason) for reason in reasons):
+    if not any(re.search("recurrence|power of|like terms", reason) for reason in reasons):
         assert set(products(step, *ARGS)) == {dtype}, "not rewritten"
     assert distance(as_planned(step)(*ARGS), expected) <= TOLERANCE[dtype], "wrong"
 
