@@ -34,13 +34,15 @@ class Rewrite:
 
     def __init__(self, traced: Traced, policy: Policy) -> None:
         graph, closed_over = build.build(traced.jaxpr), traced.inputs[: traced.closed_over]
-        self._rules, self._tile_bytes = rules_of(policy), policy.tile_bytes
+        self._rules = rules_of(policy)._replace(is_mapped=_compat.is_in_a_differentiated_vmap())
+        self._tile_bytes = policy.tile_bytes
         self._share = None if policy.memory_budget == 1 else policy.memory_budget
         self._known = {i: x for i, x in enumerate(closed_over) if not isinstance(x, Tracer)}
         self._halves = [x.dtype if is_half(x) else None for x in traced.inputs]
         self._dtypes = _output_dtypes(graph, traced.inputs)
         self._is_labelled = marks.labelling.value
-        self._may_have_a_rule = _compat.fits_a_custom_rule(traced.jaxpr)
+        fits_a_rule = _compat.fits_a_custom_rule(traced.jaxpr)
+        self._may_have_a_rule = fits_a_rule and self._rules.allows_a_jvp_rule(graph)
         self._fitted: dict[tuple[bool, ...], Plan] = {}
 
         marked, unmatched = _marked(graph, policy)

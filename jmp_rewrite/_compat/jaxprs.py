@@ -108,6 +108,16 @@ def is_inside_jit() -> bool:
     return False
 
 
+def is_in_a_differentiated_vmap() -> bool:
+    """Whether a `vmap` will meet what is bound now, and then a derivative will."""
+    trace: Any = core.trace_ctx.trace
+    is_mapped = False
+    while trace is not None and not isinstance(trace, ad.JVPTrace | ad.LinearizeTrace):
+        is_mapped |= isinstance(trace, batching.BatchTrace)
+        trace = getattr(trace, "parent_trace", None)
+    return is_mapped and trace is not None
+
+
 def open_body(body: Body) -> tuple[Jaxpr, Sequence[Any]]:
     """The jaxpr and the values of its `constvars`."""
     return (body.jaxpr, body.consts) if isinstance(body, ClosedJaxpr) else (body, ())

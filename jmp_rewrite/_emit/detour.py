@@ -35,6 +35,16 @@ def tangent_of(fun: _Function, moving: Sequence[int]) -> _Function:
     return tangent
 
 
+def primal_of(fun: _Function, moving: Sequence[int]) -> _Function:
+    """`fun` as a derivative in these operands runs it: with the forward rule of a `custom_vjp`."""
+
+    def primal(*operands: Array) -> Sequence[Array]:
+        partial, values = _primitives.function_of(fun, operands, moving)
+        return jax.linearize(partial, *values)[0]
+
+    return primal
+
+
 def _jvp(
     primals: Any, tangents: Any, *, fun: _Function, wrt: Sequence[int], avals: Sequence[Aval]
 ) -> tuple[Any, Any]:

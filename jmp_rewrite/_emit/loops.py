@@ -98,7 +98,7 @@ def bind(node: Node, bodies: Sequence[Runnable], operands: Sequence[Array]) -> l
 
         avals = [jax.typeof(results[n]) for n in floats]
         given = [*primals, *(tangents[i] for i in moving)]
-        zeros = detour.zeros(exact, primals, shared, avals)
+        zeros = detour.zeros(detour.primal_of(exact, moving), primals, shared, avals)
         zero_tangents = detour.zeros(detour.tangent_of(exact, moving), given, shared, avals)
         for n, zero, zero_tangent in zip(floats, zeros, zero_tangents, strict=True):
             results[n] += zero

@@ -7,7 +7,7 @@ import numpy as np
 
 from jmp_rewrite._compat import Call, Kind
 from jmp_rewrite._fuse import Options
-from jmp_rewrite._ir.graph import Node
+from jmp_rewrite._ir.graph import Graph, Node
 from jmp_rewrite._ir.ops import OpClass
 from jmp_rewrite._ir.products import asked_precision
 from jmp_rewrite._ir.reasons import Reason
@@ -37,6 +37,7 @@ class Rules(NamedTuple):
     guards: bool = True
     float8: bool = False
     differentiated: bool = True  # Otherwise no gradient is ever summed through a loop.
+    is_mapped: bool = False  # The call is in a `vmap` that is differentiated.
 
     @property
     def has_narrow_range(self) -> bool:
@@ -48,7 +49,13 @@ class Rules(NamedTuple):
     def gives_a_rule_to(self, node: Node) -> bool:
         """Whether it is a loop whose own derivative widens the half operands that it sums over."""
         call, is_pure = node.call, node.movable and all(v.dtype is not None for v in node.inputs)
-        return bool(call and call.kind is Kind.LOOP and self.sums_gradients_in(call) and is_pure)
+        is_summing = call is not None and call.kind is Kind.LOOP and self.sums_gradients_in(call)
+        return is_summing and is_pure and all(map(self.allows_a_jvp_rule, node.bodies))
+
+    def allows_a_jvp_rule(self, graph: Graph) -> bool:
+        """JAX cannot map the tangents of a `custom_vjp`, which such a rule would hold."""
+        kinds = (node.call.kind for node in graph.walk() if node.call)
+        return not self.is_mapped or Kind.CUSTOM_VJP not in kinds
 
     def override(self, node: Node) -> OpClass | None:
         name = _OWN_NAMES.get(node.name, node.name)

@@ -142,3 +142,14 @@ def test_a_weight_that_is_rounded_before_a_loop_is_blamed_on_its_product():
 
     gradient = jax.grad(amp.autocast(looped(centred), dtype="bfloat16"))
     assert amp.diagnose(gradient)(W + 30, X[:4]).keep_float32 == ("/dot_general:0",)
+
+
+def hessian_times_the_weight(f):
+    return lambda w, x: jax.jvp(lambda w: jax.grad(lambda w: f(w, x) ** 2)(w), [w], [w])[1]
+
+
+@pytest.mark.parametrize("outer", [lambda f: jax.grad(batched(f)), hessian_times_the_weight])
+def test_a_custom_vjp_in_a_loop_keeps_its_transformations(outer):
+    loop = LOOPS["a custom rule"]
+    actual = jax.jit(outer(amp.autocast(loop, dtype="bfloat16")))(W, X[:4])
+    assert error(actual, jax.jit(outer(loop))(W, X[:4])) < 0.03
